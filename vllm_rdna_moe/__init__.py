@@ -1,0 +1,19 @@
+"""4-bit mixture-of-experts kernels for Radeon cards."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import settings  # noqa: F401  (takes the snapshot of the environment)
+
+if TYPE_CHECKING:
+    from .ops import fused_experts, moe_gptq_gemm_rdna2, moe_w4a8_gemm_rdna2, pack_experts
+
+__version__ = "0.1.0"
+__all__ = ["fused_experts", "moe_gptq_gemm_rdna2", "moe_w4a8_gemm_rdna2", "pack_experts"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch only once the API is used, so that `rdna-moe` starts at once and can report a broken torch."""
+    if name in __all__:
+        return getattr(import_module(".ops", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The `rdna-moe` command."""
