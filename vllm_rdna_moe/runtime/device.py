@@ -1,0 +1,35 @@
+"""What every place that runs kernels offers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+from ..kernel import Kernel
+from ..targets import Target
+
+Grid = Sequence[int]
+"""Workgroups along one, two or three axes."""
+Arguments = Mapping[str, torch.Tensor | int | None]
+"""A kernel's parameters in order: a tensor is a pointer, None a null pointer, an int an int32."""
+
+
+class Device(Protocol):
+    """A GPU, or the emulator."""
+
+    target: Target
+    description: str
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Make `kernels` ready to launch, compiling in parallel those that are not cached."""
+
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+        """Run `kernel`, loading it first if need be. On a GPU it is queued on torch's current stream."""
+
+
+def three_axes(kernel: Kernel, grid: Grid) -> tuple[int, int, int]:
+    """Complete a grid, within the limits of both HIP and CUDA, so that what runs on one device runs on all."""
+    x, y, z = (*grid, 1, 1)[:3]
+    if len(grid) > 3 or not (0 < x * kernel.threads < 2**32 and 0 < y < 2**16 and 0 < z < 2**16):
+        raise ValueError(f"{kernel.name} cannot be launched on a grid of {tuple(grid)} workgroups")
+    return x, y, z
