@@ -1,0 +1,25 @@
+"""vLLM's CPU worker, given what it expects of vLLM's compiled CPU library."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers import utils as linear_dispatch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from . import batches, sampling
+
+
+class EmulatedWorker(CPUWorker):
+    """A worker that runs on vLLM's GPU wheel."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # vLLM calls these as `torch.ops._C.NAME`, outside any compiled graph, so plain functions will do.
+        for function in (init_cpu_memory_env, *batches.OPS, *sampling.OPS):
+            setattr(torch.ops._C, function.__name__, function)
+        # On a CPU with AMX, vLLM picks a compiled matrix product without asking whether it is there.
+        linear_dispatch.check_cpu_sgl_kernel = lambda *_: False
+        super().__init__(*args, **kwargs)
+
+
+def init_cpu_memory_env(nodes: list[int]) -> None:
+    """Leave memory unbound, where vLLM's CPU build binds it to NUMA nodes."""

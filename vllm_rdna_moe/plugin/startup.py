@@ -1,0 +1,55 @@
+"""What happens when a vLLM process loads the plugin."""
+
+import logging
+
+import torch
+import vllm
+import vllm.envs
+
+from .. import __version__, settings
+from ..settings import SNAPSHOT
+from . import versions
+
+_log = logging.getLogger("vllm.rdna_moe")  # vLLM prints no logger outside its own name.
+
+
+def register() -> None:
+    """Declare our variables and open the seam, unless this is no Radeon machine and nothing was asked.
+
+    The card is not queried here: this also runs in processes that must not initialise a GPU before they fork.
+    """
+    asked = SNAPSHOT.enabled is not None or SNAPSHOT.emulate is not None
+    if not asked and torch.version.hip is None:
+        return
+    _declare_variables()
+    if SNAPSHOT.enabled is False:
+        return
+    if not versions.is_tested(vllm.__version__):
+        tested = ", ".join(versions.TESTED)
+        _log.warning("rdna_moe: vLLM %s is untested (tested: %s); trying it", vllm.__version__, tested)
+    try:
+        from . import seam
+
+        seam.install()
+    except (ImportError, AttributeError, TypeError) as error:
+        moved = f"vLLM {vllm.__version__} has moved what the plugin hooks into ({error})"
+        if SNAPSHOT.enabled:
+            raise RuntimeError(f"rdna_moe: {settings.ENABLED}=1 requires our kernels, but {moved}") from error
+        _log.warning("rdna_moe: every layer stays on vLLM's kernel: %s", moved)
+
+
+def _declare_variables() -> None:
+    """Add to vLLM's table of variables, for want of an interface to it.
+
+    An entry is known to vLLM's check for misspelt variables, is copied to Ray workers, and is part of the
+    torch.compile cache key. That key ignores the bodies of ops, so our version goes in as well.
+    """
+    vllm.envs.environment_variables.update(
+        {
+            settings.FP32_ACCUM: lambda: SNAPSHOT.fp32_accum,
+            settings.INT8_ACTIVATIONS: lambda: SNAPSHOT.int8_activations,
+            settings.ENABLED: lambda: SNAPSHOT.enabled,
+            settings.EMULATE: lambda: SNAPSHOT.emulate,
+            "VLLM_RDNA_MOE_VERSION": lambda: __version__,
+        }
+    )
