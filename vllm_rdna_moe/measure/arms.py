@@ -1,0 +1,39 @@
+"""The implementations that `bench` compares."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Arm:
+    ours: bool
+    int8: bool = False
+    """Activations are quantised to int8, so that dot4 is the arithmetic ceiling."""
+    matrix: bool = False
+    """Our prefill on matrix instructions, else on dots."""
+    cas: bool = False
+
+
+ARMS = {
+    "w4a16": Arm(ours=True),
+    "w4a16-cas": Arm(ours=True, cas=True),
+    "w4a8": Arm(ours=True, int8=True),
+    "w4a8-cas": Arm(ours=True, int8=True, cas=True),
+    "w4a16-matrix": Arm(ours=True, matrix=True),
+    "w4a16-matrix-cas": Arm(ours=True, matrix=True, cas=True),
+    "w4a8-matrix": Arm(ours=True, int8=True, matrix=True),
+    "w4a8-matrix-cas": Arm(ours=True, int8=True, matrix=True, cas=True),
+    "triton": Arm(ours=False),
+    "marlin": Arm(ours=False),
+    "rdna3": Arm(ours=False),
+    "rdna3-int8": Arm(ours=False, int8=True),
+}
+
+_EVERYWHERE = ("w4a16", "w4a16-cas", "w4a8", "w4a8-cas")
+_MATRIX = ("w4a16-matrix", "w4a8-matrix")
+DEFAULTS = {
+    "rdna2": (*_EVERYWHERE, "triton"),
+    "rdna3": (*_EVERYWHERE, *_MATRIX, "triton", "rdna3", "rdna3-int8"),
+    "rdna4": (*_EVERYWHERE, *_MATRIX, "triton"),
+    "nvidia": (*_EVERYWHERE, *_MATRIX, "triton", "marlin"),
+}
+"""By family of GPU."""

@@ -1,0 +1,92 @@
+"""A benchmark's results as text."""
+
+from collections.abc import Iterator
+from statistics import geometric_mean
+
+from . import summary
+from .arms import ARMS
+from .results import Ceilings, Cell, Results
+from .tables import table
+
+
+def render(results: Results) -> str:
+    parts = [_heading(results), *_times(results), *_speedups(results), _epilogues(results), _cliffs(results)]
+    return "\n\n".join(part for part in [*parts, _problems(results)] if part)
+
+
+def _heading(results: Results) -> str:
+    ceilings = results.ceilings
+    lines = [
+        f"Timed on {results.device}, {results.started}" + ("" if results.complete else " (an unfinished run)"),
+        ", ".join(f"{name} {version}" for name, version in results.software.items()),
+        f"Measured ceilings: read {ceilings.read_gb_per_s:,.0f} GB/s, "
+        f"{ceilings.float_instruction} {ceilings.float_tflops:.1f} TFLOPS, dot4 {ceilings.dot4_tops:.1f} TOPS, "
+        f"launch {ceilings.launch_us:.2f} us",
+        "A cell is the median time of the whole routed layer in us, then its share of the nearer ceiling:",
+        "b for bandwidth, a for arithmetic. An arm that uses matrix instructions can pass 100%a.",
+    ]
+    return "\n".join(lines)
+
+
+def _cell(cell: Cell | None, ceilings: Ceilings) -> str:
+    if cell is None:
+        return "-"
+    share, ceiling = max((cell.bandwidth_share(ceilings), "b"), (cell.arithmetic_share(ceilings), "a"))
+    return f"{cell.time_us:.{1 if cell.time_us < 1000 else 0}f} {share:3.0%}{ceiling}"
+
+
+def _times(results: Results) -> Iterator[str]:
+    timed, arms = results.timed(), results.arms()
+    for layer in results.layers:
+        for routing in results.routings():
+            rows = [
+                [str(tokens), *(_cell(cell, results.ceilings) for cell in cells)]
+                for tokens in results.sizes()
+                if any(cells := [timed.get((layer.model, routing, tokens, arm)) for arm in arms])
+            ]
+            if rows:
+                yield f"{layer.model}, {routing} routing ({layer.format})\n{table(['tokens', *arms], rows)}"
+
+
+def _speedups(results: Results) -> Iterator[str]:
+    arms = results.arms()
+    ours = [arm for arm in arms if ARMS[arm].ours and not (ARMS[arm].cas and arm.removesuffix("-cas") in arms)]
+    pairs = [(arm, peer) for peer in arms if not ARMS[peer].ours for arm in ours]
+    models = ", ".join(layer.model for layer in results.layers)
+    for routing in results.routings() if pairs else ():
+        rows = []
+        for tokens in results.sizes():
+            ratios = [summary.speedup(results, routing, tokens, *pair) for pair in pairs]
+            rows.append([str(tokens), *("-" if ratio is None else f"{ratio:.2f}x" for ratio in ratios)])
+        header = ["\ntokens", *(f"{arm}\nvs {peer}" for arm, peer in pairs)]
+        yield f"Speed against vLLM's kernels, {routing} routing (geometric mean of {models})\n{table(header, rows)}"
+
+
+def _epilogues(results: Results) -> str:
+    rows = []
+    for arm in results.arms():
+        if ratios := summary.epilogue_ratios(results, arm):
+            worst, cell = max(ratios, key=lambda pair: pair[0])
+            mean = geometric_mean(ratio for ratio, _ in ratios)
+            rows.append([arm, f"{mean:.3f}x", f"{worst:.3f}x", f"{cell.model}, {cell.routing}, {cell.tokens} tokens"])
+    return (
+        f"Time of the fp32 epilogue over CAS\n{table(['arm', 'geometric mean', 'worst', 'at'], rows)}" if rows else ""
+    )
+
+
+def _cliffs(results: Results) -> str:
+    lines = [
+        f"  {cell.arm}, {cell.model}, {cell.routing}: {cell.tokens} tokens take {cell.time_us:.1f} us, "
+        f"{larger.tokens} take {larger.time_us:.1f}"
+        for cell, larger in summary.cliffs(results)
+    ]
+    return "\n".join([f"Batches over {summary.CLIFF - 1:.0%} slower than a larger one", *lines]) if lines else ""
+
+
+def _problems(results: Results) -> str:
+    lines = []
+    for (arm, problem), cells in summary.problems(results).items():
+        models = ", ".join(dict.fromkeys(cell.model for cell in cells))
+        sizes = ", ".join(str(tokens) for tokens in sorted({cell.tokens for cell in cells}))
+        lines.append(f"  {arm} ({models}; tokens {sizes}): {problem}")
+    return "\n".join(["Not timed", *lines]) if lines else ""

@@ -1,0 +1,54 @@
+"""Time what the card can do at best: read memory, multiply and add, and launch."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..kernel import Kernel
+from ..runtime import Arguments, device_for
+from . import timing
+from .results import Ceilings
+
+THREADS, LOADS, CHAINS, DEPTH = 256, 4, 16, 8
+READ_BYTES = 1 << 30  # Eight times a V620's Infinity Cache.
+ROUNDS = 256  # About a millisecond on an H100.
+_GROUPS_A_UNIT = 32  # Enough that the last, partly filled round of workgroups hardly counts.
+_OPERATIONS = {"fma": 2, "dot2": 4, "dot4": 8}
+
+_CONSTANTS = (("THREADS", THREADS), ("LOADS", LOADS), ("CHAINS", CHAINS), ("DEPTH", DEPTH))
+KERNELS = {
+    name: Kernel("ceilings.hip", f"{name}_ceiling", THREADS, _CONSTANTS) for name in ("read", "launch", *_OPERATIONS)
+}
+
+
+def measure(where: torch.device) -> Ceilings:
+    device = device_for(where)
+    device.load(KERNELS.values())
+    instruction = "fma" if device.target.family == "nvidia" else "dot2"
+    return Ceilings(
+        read_gb_per_s=_read_gb_per_s(where),
+        float_instruction=instruction,
+        float_tflops=_tera_operations(where, instruction),
+        dot4_tops=_tera_operations(where, "dot4"),
+        launch_us=_best_us(lambda: device.launch(KERNELS["launch"], (1,), {}), launches=200),
+    )
+
+
+def _read_gb_per_s(where: torch.device) -> float:
+    memory = torch.randint(2**31 - 1, (READ_BYTES // 4,), dtype=torch.int32, device=where)
+    arguments: Arguments = {"memory": memory, "out": memory.new_empty(1), "unlikely": -1}
+    grid = (READ_BYTES // (THREADS * LOADS * 16),)
+    return READ_BYTES / _best_us(lambda: device_for(where).launch(KERNELS["read"], grid, arguments)) / 1e3
+
+
+def _tera_operations(where: torch.device, instruction: str) -> float:
+    groups = _GROUPS_A_UNIT * torch.cuda.get_device_properties(where).multi_processor_count
+    operands = torch.randn(THREADS, 4, device=where).half()  # Ordinary numbers, whether read as fp16, fp32 or int8.
+    arguments: Arguments = {"operands": operands, "out": torch.empty(groups * THREADS, device=where), "rounds": ROUNDS}
+    operations = groups * THREADS * ROUNDS * CHAINS * DEPTH * _OPERATIONS[instruction]
+    return operations / _best_us(lambda: device_for(where).launch(KERNELS[instruction], (groups,), arguments)) / 1e6
+
+
+def _best_us(launch: Callable[[], object], launches: int = 4) -> float:
+    (samples,) = timing.replay_times([timing.Graph(lambda: [launch() for _ in range(launches)])])
+    return min(samples) / launches
