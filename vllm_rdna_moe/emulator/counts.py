@@ -2,8 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+import numpy as np
+
+from .syntax import SourceLine
 
 LINE_BYTES = 128
 
@@ -13,7 +17,7 @@ class Traffic:
     """Accesses to one region. An atomic counts as a load and, if it writes, a store."""
 
     bytes_loaded: int
-    """Summed over active lanes; a scalar load counts once."""
+    """The distinct bytes of each load, summed over loads: lanes that share an address count once."""
     bytes_stored: int
     lines_loaded: int
     """128-byte lines that each load touched, summed over loads: `bytes_loaded / 128` if every line is used whole."""
@@ -23,6 +27,9 @@ class Traffic:
     load_widths: Mapping[int, int]
     """Vector loads executed, by bytes a lane."""
     store_widths: Mapping[int, int]
+    bytes_by_width: Mapping[int, int]
+    """The vector loads' share of `bytes_loaded`, by bytes a lane."""
+    lines_by_width: Mapping[int, int]
     scalar_loads: int
     workgroups: int
     """Workgroups that accessed the region."""
@@ -42,16 +49,26 @@ class Line:
     """LDS cycles lost because lanes served together wanted different words of one bank."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Counts:
     """The work of one launch, in wave-instructions."""
 
-    lines: tuple[Line, ...]
     regions: Mapping[str, Traffic]
     workgroups: int
     cas_attempts: int
     """Global compare-and-swaps, one for each active lane."""
     cas_failures: int
+    _source: tuple[SourceLine, ...] = field(repr=False)
+    _per_instruction: np.ndarray = field(repr=False)
+
+    @cached_property
+    def lines(self) -> tuple[Line, ...]:
+        """The lines that were executed, in the assembly's order."""
+        return tuple(
+            Line(line.number, line.text, line.opcodes, executions, conflicts)
+            for line, executions, conflicts in zip(self._source, *self._per_instruction.tolist(), strict=True)
+            if executions
+        )
 
     @cached_property
     def opcodes(self) -> Counter[str]:
