@@ -1,0 +1,65 @@
+// Small things that every kernel uses.
+#pragma once
+
+#include "builtins.h"
+
+template <class T> CONSTEXPR T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T larger(T a, T b) { return a > b ? a : b; }
+CONSTEXPR int ceil_div(int a, int b) { return (a + b - 1) / b; }
+CONSTEXPR int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
+
+DEVICE u32 lane_id() { return thread_id() % WAVE; }
+
+template <int MASK>
+DEVICE float lane_xor(float value) { return bits_as<float>(lane_xor<MASK>(bits_as<u32>(value))); }
+
+// The largest value among each aligned run of LANES lanes.
+template <int LANES>
+DEVICE u32 largest_of_lanes(u32 value) {
+    if constexpr (LANES == 1) return value;
+    else return largest_of_lanes<LANES / 2>(larger(value, lane_xor<LANES / 2>(value)));
+}
+
+// 16 consecutive k of one row or column: 8 words of fp16, or 4 of int8.
+constexpr int LINE = 16;
+template <int WORDS>
+struct Line { u32 word[WORDS]; };
+
+// Reads a line whose 16-byte pieces lie `stride` bytes apart.
+template <int WORDS>
+DEVICE Line<WORDS> load_line(const void* from, int stride = 16) {
+    Line<WORDS> line;
+    UNROLL for (int i = 0; i < WORDS; i += 4) {
+        const auto piece = load<u32, 4>(static_cast<const u8*>(from) + i / 4 * stride);
+        UNROLL for (int j = 0; j < 4; ++j) line.word[i + j] = piece[j];
+    }
+    return line;
+}
+
+// The types of tensors, as 32-bit words.
+struct Fp32 {
+    static constexpr int BYTES = 4;
+    static DEVICE float item(const u32* words, int i) { return bits_as<float>(words[i]); }
+};
+struct Fp16 {
+    static constexpr int BYTES = 2;
+    static DEVICE float item(const u32* words, int i) { return from_fp16(words[i / 2], i % 2); }
+    static DEVICE u32 round(float low, float high) { return to_fp16(low, high); }
+    static DEVICE u32 add(u32 a, u32 b) { return add_fp16(a, b); }
+};
+struct Bf16 {
+    static constexpr int BYTES = 2;
+    static DEVICE float item(const u32* words, int i) {
+        return bits_as<float>(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    }
+    static DEVICE u32 round(float low, float high) { return to_bf16(low, high); }
+    static DEVICE u32 add(u32 a, u32 b) { return round(item(&a, 0) + item(&b, 0), item(&a, 1) + item(&b, 1)); }
+};
+
+#ifdef BF16
+#if BF16
+using Dtype = Bf16;  // Of the layer's input and output.
+#else
+using Dtype = Fp16;
+#endif
+#endif

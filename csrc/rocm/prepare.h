@@ -1,0 +1,90 @@
+// The two jobs of the launch before a grouped kernel: sorting pairs by expert, and encoding the input's rows.
+#pragma once
+
+#include "encode.h"
+#include "routing.h"
+
+constexpr int THREADS = WAVES * WAVE;
+
+// One workgroup lists one expert's pairs, in their own order, and cuts the list into tiles.
+//
+// It needs no other workgroup: its list starts at the number of pairs with a lower expert, and its tiles at
+// start / tile_rows + expert, which leaves every expert room. So there are pairs / tile_rows + experts tiles, some empty.
+// `Pairs` has a `count`; `experts_of`, for every WAVE-th pair from `first`, held to `last`; and `place(pair, row)`.
+template <class Pairs>
+DEVICE void sort_pairs(const Pairs& pairs, u32 expert, u32 experts, RowTile* tiles, u32 tile_rows) {
+    constexpr int AHEAD = 8;  // Loads in flight.
+    LDS Vec<u32, 2> counts[WAVES];
+    const u32 wave = wave_id(), share = (pairs.count + THREADS - 1) / THREADS * WAVE;
+    const u32 begin = wave * share, end = smaller(begin + share, pairs.count);
+    const auto scan = [&](auto visit) {
+        for (u32 first = begin; first < end; first += AHEAD * WAVE) {
+            u32 found[AHEAD];
+            pairs.experts_of(first + lane_id(), end - 1, found);
+            UNROLL for (int i = 0; i < AHEAD; ++i) {
+                const u32 index = first + i * WAVE + lane_id();
+                visit(index, index < end ? found[i] : NO_EXPERT);
+            }
+        }
+    };
+
+    u32 lower = 0, own = 0;
+    scan([&](u32, u32 found) {
+        lower += count_bits(ballot(found < expert));
+        own += count_bits(ballot(found == expert));
+    });
+    if (lane_id() == 0) store(&counts[wave], Vec<u32, 2>{lower, own});
+    barrier();
+    u32 start = 0, rows = 0, row = 0;
+    UNROLL for (u32 w = 0; w < WAVES; ++w) {
+        const auto count = load<u32, 2>(&counts[w]);
+        start += count[0];
+        rows += count[1];
+        row += count[0] + (w < wave ? count[1] : 0);
+    }
+
+    if (own)
+        scan([&](u32 index, u32 found) {
+            const u32 matches = ballot(found == expert);
+            if (found == expert) pairs.place(index, row + count_lower_lanes(matches));
+            row += count_bits(matches);
+        });
+
+    const u32 first_tile = start / tile_rows;
+    const u32 last_tile = (expert + 1 == experts ? pairs.count : start + rows) / tile_rows;
+    for (u32 i = thread_id(); first_tile + i <= last_tile; i += THREADS) {
+        const u32 done = smaller(i * tile_rows, rows);
+        store(tiles + first_tile + expert + i, Vec<u32, 4>{expert, start + done, smaller(rows - done, tile_rows)});
+    }
+}
+
+// One wave encodes a row of WIDTH values, padded with zeros to DEPTH. int8 gets a step a BLOCK, fp16 one a row.
+DEVICE void encode_row(const u8* input, u32 row, u8* values, float* steps) {
+    constexpr int ROUNDS = ceil_div(DEPTH, 8 * WAVE), AHEAD = ceil_div(ROUNDS, ceil_div(ROUNDS, 12));
+    const auto scan = [&](auto visit) {
+        NO_UNROLL for (u32 first = 0; first < ROUNDS; first += AHEAD) {
+            Vec<u32, 4> pieces[AHEAD];
+            UNROLL for (int i = 0; i < AHEAD; ++i)
+                pieces[i] = load<u32, 4>(input + smaller<u32>((first + i) * WAVE + lane_id(), WIDTH / 8 - 1) * 16);
+            keep_order();
+            UNROLL for (int i = 0; i < AHEAD; ++i) {
+                const u32 k = ((first + i) * WAVE + lane_id()) * 8;
+                if (WIDTH != DEPTH && k >= WIDTH) pieces[i] = {};
+                float piece[8];
+                UNROLL for (int j = 0; j < 8; ++j) piece[j] = Dtype::item(pieces[i].item, j);
+                visit(k, piece);
+            }
+        }
+    };
+
+    u32 peak = 0;
+    if (!INT8) scan([&](u32, const float (&piece)[8]) { peak = larger(peak, peak_of(piece)); });
+    const float row_step = step_for(largest_of_lanes<WAVE>(peak));
+    if (!INT8 && lane_id() == 0) steps[row] = row_step;
+    scan([&](u32 k, const float (&piece)[8]) {
+        const float step = INT8 ? step_for(largest_of_lanes<BLOCK / 8>(peak_of(piece))) : row_step;
+        if (k >= DEPTH) return;
+        store_encoded<true>(values + row * (DEPTH * VALUE_BYTES) + k * VALUE_BYTES, piece, step);
+        if (INT8 && k % BLOCK == 0) steps[row * (DEPTH / BLOCK) + k / BLOCK] = step;
+    });
+}

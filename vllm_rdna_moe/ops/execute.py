@@ -1,0 +1,31 @@
+"""Run a plan."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..plan import Plan
+from ..runtime import device_for
+
+NAMESPACE = "rdna_moe"
+Bindings = Mapping[str, Tensor | int | None]
+
+
+def execute(plan: Plan, device: torch.device, bindings: Bindings) -> None:
+    """Launch in order. Scratch comes from torch's allocator each time, which is what graph capture needs."""
+    values = dict(bindings)
+    for name, size in plan.scratch.items():
+        values[name] = torch.empty(size, dtype=torch.uint8, device=device)
+    runner = device_for(device)
+    runner.load(plan.kernels)
+    for launch in plan.launches:
+        arguments = {key: values[value] if isinstance(value, str) else value for key, value in launch.arguments.items()}
+        runner.launch(launch.kernel, launch.grid, arguments)
+
+
+def with_aligned_rows(x: Tensor) -> Tensor:
+    """Return `x`, or a copy if its rows cannot be read 16 bytes at a time."""
+    if x.stride(1) == 1 and x.stride(0) % 8 == 0 and x.stride(0) < 2**31 and x.data_ptr() % 16 == 0:
+        return x
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)

@@ -1,0 +1,137 @@
+"""`fused_experts`: a whole routed layer."""
+
+import dataclasses
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from .. import limits
+from ..plan import Call, Mode, plan, tokens_per_pass
+from ..plan.problem import Int8
+from ..runtime import device_for
+from ..shapes import LayerShape
+from .checks import FLOATS, HALVES, check_in_place, check_tensor, require_tensors
+from .execute import NAMESPACE, Bindings, execute, with_aligned_rows
+from .packing import PackedExperts
+
+_IDS = (torch.int32, torch.int64, torch.uint32)
+
+
+def fused_experts(
+    x: Tensor,
+    experts: PackedExperts,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None = None,
+    fp32_accum: bool | None = None,
+    int8_activations: bool | None = None,
+    *,
+    apply_router_weight_on_input: bool = False,
+) -> Tensor:
+    """Return the weighted sum of each token's experts, shaped and typed as `x`. CPU tensors run on the emulator.
+
+    Args:
+        x: fp16 or bf16 [tokens, hidden]. It is never written.
+        experts: from `pack_experts`.
+        topk_weights: [tokens, top_k].
+        topk_ids: [tokens, top_k]. An id of -1, or any other that is out of range, adds nothing.
+        expert_map: [global experts], each one's local index or -1.
+        fp32_accum: the fp32-scratch epilogue, else CAS-64. None: as the environment was at import.
+        int8_activations: W4A8 at every size, else W4A16. None: as the environment was at import.
+        apply_router_weight_on_input: weigh each expert's input instead of its output.
+    """
+    if not isinstance(apply_router_weight_on_input, bool):
+        raise TypeError(f"apply_router_weight_on_input must be True or False, not {apply_router_weight_on_input!r}")
+    mode = Mode.resolve(fp32_accum, int8_activations, apply_router_weight_on_input)
+    return run_experts(x, experts, topk_weights, topk_ids, expert_map, mode)
+
+
+def run_experts(
+    x: Tensor, experts: PackedExperts, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None, mode: Mode
+) -> Tensor:
+    """As `fused_experts`, with the mode settled."""
+    if not isinstance(experts, PackedExperts):
+        raise TypeError(f"experts must come from pack_experts, not be a {type(experts).__name__}")
+    require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
+    require_tensors(True, expert_map=expert_map)
+    return _fused_experts(
+        *(x, experts.w13, experts.w2, topk_weights, topk_ids, expert_map, experts.shape_text),
+        *(mode.fp32_accum, mode.int8, mode.batch_invariant, mode.matrix, mode.weight_on_input),
+    )
+
+
+def bind(
+    x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None, y: Tensor
+) -> Bindings:
+    """Return what a layer's plan refers to by name. Tensors as vLLM passes them are used as they are."""
+    x = with_aligned_rows(x)
+    return {
+        **{"x": x, "x_stride": x.stride(0), "y": y, "w13": w13, "w2": w2, "experts": len(w13)},
+        "topk_weights": topk_weights.float().contiguous(),
+        "topk_ids": topk_ids.contiguous(),
+        "id_words": topk_ids.element_size() // 4,
+        "expert_map": None if expert_map is None else expert_map.int().contiguous(),
+        "global_experts": len(w13 if expert_map is None else expert_map),
+    }
+
+
+def _check(
+    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, shape: LayerShape
+) -> None:
+    device = w13.device
+    check_tensor("experts.w13", w13, [torch.uint8], ["experts", shape.gate_up.nbytes], device)
+    check_tensor("experts.w2", w2, [torch.uint8], [w13.shape[0], shape.down.nbytes], device)
+    check_tensor("x", x, HALVES, ["tokens", shape.hidden], device)
+    check_tensor("topk_ids", ids, _IDS, [x.shape[0], "top_k"], device)
+    check_tensor("topk_weights", weights, FLOATS, ids.shape, device)
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, _IDS[:2], ["global experts"], device)
+
+
+# The choice of kernel is made in here, where tracing cannot freeze it.
+@torch.library.custom_op(f"{NAMESPACE}::fused_experts", mutates_args=())
+def _fused_experts(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    shape_text: str,
+    fp32_accum: bool,
+    int8: str,
+    batch_invariant: bool,
+    matrix: bool | None,
+    weight_on_input: bool,
+) -> Tensor:
+    shape = LayerShape.from_text(shape_text)
+    _check(x, w13, w2, topk_weights, topk_ids, expert_map, shape)
+    check_in_place("experts.w13", w13)
+    check_in_place("experts.w2", w2)
+    (tokens, top_k), experts = topk_ids.shape, len(w13)
+    global_experts = experts if expert_map is None else len(expert_map)
+    limits.check_range("the number of tokens in x", tokens, 0, limits.MAX_TOKENS)
+    limits.check_range("top_k, the width of topk_ids,", top_k, 1, limits.MAX_TOP_K)
+    limits.check_range("the length of expert_map", global_experts, 1, 2**31 - 1)
+    mode = Mode(fp32_accum, cast(Int8, int8), batch_invariant, matrix, weight_on_input)
+    target = device_for(x.device).target
+
+    y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    if tokens == 0:
+        return y
+    call = Call(tokens, top_k, experts, max(global_experts, experts), x.dtype == torch.bfloat16)
+    size = tokens_per_pass(shape, call)
+    for start in range(0, tokens, size):
+        part, part_call = slice(start, start + size), dataclasses.replace(call, tokens=min(size, tokens - start))
+        bindings = bind(x[part], w13, w2, topk_weights[part], topk_ids[part], expert_map, y[part])
+        execute(plan(shape, part_call, mode, target), x.device, bindings)
+    return y
+
+
+@_fused_experts.register_fake
+def _(
+    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, text: str, *_: object
+) -> Tensor:
+    _check(x, w13, w2, weights, ids, expert_map, LayerShape.from_text(text))
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
