@@ -8,13 +8,23 @@ import typer
 
 from .. import __version__, settings
 from ..toolchain import CompileError
+from .ab.command import ab, ab_report
 from .bench import bench
 from .cost import cost
+from .demo import demo
+from .doctor.command import doctor
 from .errors import UserError
+from .serve import serve
 
 _LEFT_TO_THE_USER = ("compressed_tensors", "huggingface_hub", "safetensors", "torch", "transformers", "triton", "vllm")
+_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}  # They are for vLLM.
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(doctor)
+app.command(context_settings=_PASS_ON)(serve)
+app.command(context_settings=_PASS_ON)(ab)
+app.command()(ab_report)
+app.command()(demo)
 app.command()(bench)
 app.command()(cost)
 

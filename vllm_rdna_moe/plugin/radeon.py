@@ -41,6 +41,6 @@ def platform_name() -> str | None:
         return None
     if all(rdna2) and not os.environ.get("HSA_OVERRIDE_GFX_VERSION"):
         return PLATFORM
-    # Only HIP knows which card comes first, and as what. Starting it costs vLLM its forked workers, so it is asked last.
+    # Only HIP knows which card comes first, and as what. Starting it costs vLLM its forked workers, so ask it last.
     first_is_rdna2 = torch.cuda.is_available() and is_rdna2(torch.cuda.get_device_properties(0).gcnArchName)
     return PLATFORM if first_is_rdna2 else None

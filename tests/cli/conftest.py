@@ -1,0 +1,70 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+# The real command, but for the list of cards, which would cost an import of torch.
+LAUNCHER = """
+import os, sys, vllm_rdna_moe_command
+if sys.argv[1] in ("ab", "demo") and "FAKE_CARD" in os.environ:
+    from vllm_rdna_moe.cli import machine
+    def torch_build():
+        cards = (machine.Card(os.environ["FAKE_CARD"], "gfx1030", 32 << 30),) if os.environ["FAKE_CARD"] else ()
+        return machine.TorchBuild("7.2", None, ("gfx1030",), cards)
+    machine.torch_build = torch_build
+vllm_rdna_moe_command.main()
+"""
+
+
+class Shell:
+    """Runs `rdna-moe` in an empty folder, beside a fake `vllm`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.journal = folder / "journal"
+        self.journal.touch()
+        (folder / "bin").mkdir()
+        for name, source in {"rdna-moe": LAUNCHER, "vllm": (ROOT / "tests/cli/fake_vllm.py").read_text()}.items():
+            (folder / "bin" / name).write_text(f'#!/bin/sh\n"exec" "{sys.executable}" "$0" "$@"\n{source}')
+            (folder / "bin" / name).chmod(0o755)
+        (folder / "tiny.env").write_text("SERVE_MODEL=org/tiny\n")
+
+    def start(self, *arguments, **variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
+        environment = inherited | {"FAKE_JOURNAL": str(self.journal), "PYTHONPATH": str(ROOT)} | variables
+        command = [self.folder / "bin/rdna-moe", *map(str, arguments)]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, cwd=self.folder, env=environment, stdout=pipe, stderr=pipe, text=True)
+
+    def run(self, *arguments, **variables):
+        return self.finish(self.start(*arguments, **variables))
+
+    def finish(self, process):
+        stdout, stderr = process.communicate(timeout=600)
+        assert "Traceback" not in stderr, stderr
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def started(self, role=None):
+        """The processes of the fake `vllm`: server, worker or bench."""
+        lines = self.journal.read_text().split("\n")[:-1]  # The last may be half written.
+        return [entry for entry in map(json.loads, lines) if role in (None, entry["role"])]
+
+    def survivors(self):
+        def alive(pid):
+            try:
+                return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return False
+
+        return [entry["role"] for entry in self.started() if alive(entry["pid"])]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)

@@ -1,0 +1,138 @@
+"""How `rdna-moe ab` runs servers, against a fake `vllm`."""
+
+import json
+import signal
+import time
+
+import pytest
+
+CARD = {"FAKE_CARD": "AMD Radeon PRO V620"}
+SMALL = ("ab", "tiny.env", "--workload", "32/8", "--concurrency", "2")
+TWO_ARMS = (*SMALL, "--arm", "fp32", "--arm", "cas", "--repeats", "2")
+
+
+def saved(shell):
+    return json.loads((shell.folder / "ab-tiny/results.json").read_text())
+
+
+def report(shell):
+    return (shell.folder / "ab-tiny/report.md").read_text()
+
+
+def test_a_whole_run_alternates_arms_and_tells_a_difference_from_noise(shell):
+    done = shell.run(*SMALL, "--arm", "fp32", "--arm", "CAS", "--arm", "stock", "--max-num-seqs", "4", **CARD)
+
+    assert done.returncode == 0, done.stderr
+    servers, arms = shell.started("server"), ["fp32", "cas", "stock"]
+    assert [server["arm"] for server in servers] == [*arms, *reversed(arms), *arms]
+    assert servers[0]["argv"][:6] == ["serve", "org/tiny", "--max-num-seqs", "4", "--host", "127.0.0.1"]
+    assert servers[0]["environment"]["VLLM_NO_USAGE_STATS"] == "1"
+    assert [bench["seed"] for bench in shell.started("bench")] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    assert shell.survivors() == []
+
+    assert "Timed on AMD Radeon PRO V620." in done.stdout
+    cas, stock = (line.split("|")[3] for line in done.stdout.splitlines() if line.startswith(("| `cas", "| `stock")))
+    assert cas.endswith(": noise ")
+    assert stock.startswith(" tok/s -50.0% (") and stock.endswith(": **slower** ")
+    assert "fp32 epilogue, self-check passed` | yes (6 passes) |  |" in report(shell)
+    assert "CAS epilogue, self-check passed` | no: 1 of 3 prompts differ, from token 3 (6 passes) | no: 1" in report(
+        shell
+    )
+    assert "the plugin took no layer` | yes (6 passes) | yes |" in report(shell)
+    assert (shell.folder / "ab-tiny/plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_keeps_its_cells_leaves_no_process_and_resumes(shell, how):
+    process = shell.start(*TWO_ARMS, FAKE_HANGS_IN_CELL="3", **CARD)
+    while len(shell.started("bench")) < 3:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    assert "another run is writing" in shell.run(*TWO_ARMS, **CARD).stderr
+    process.send_signal(how)
+
+    assert shell.finish(process).returncode == 130
+    assert shell.survivors() == []
+    kept = saved(shell)["cells"]
+    assert len(kept) == 2
+    assert "Unfinished: 2 of 4 cells" in report(shell) and "one repeat: no verdict" in report(shell)
+
+    assert shell.run(*TWO_ARMS, **CARD).returncode == 0
+    assert saved(shell)["cells"][:2] == kept and len(saved(shell)["cells"]) == 4
+    assert len(shell.started("bench")) == 5
+    assert "Unfinished" not in report(shell)
+
+
+def test_a_server_that_dies_costs_one_cell_which_the_next_run_fills(shell):
+    done = shell.run(*TWO_ARMS, FAKE_SERVER_DIES_IN_CELL="2", **CARD)
+
+    assert done.returncode == 1
+    assert "cas, repeat 1, failed: the server exited with status -9" in done.stderr
+    assert [(cell["arm"], cell["repeat"]) for cell in saved(shell)["cells"]] == [("fp32", 0), ("cas", 1), ("fp32", 1)]
+    assert shell.survivors() == []
+
+    other = shell.run(*TWO_ARMS, "--max-num-seqs", "2", **CARD)
+    assert "differs in its command" in other.stderr and len(saved(shell)["cells"]) == 3
+
+    assert shell.run(*TWO_ARMS, **CARD).returncode == 0
+    assert len(shell.started("server")) == 5 and saved(shell)["failures"] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"FAKE_CANNOT_START": "cas"}, "OutOfMemoryError: HIP out of memory."),
+        ({"FAKE_EPILOGUE": "fp32"}, "the CAS epilogue was asked for, but the server reports"),
+    ],
+)
+def test_an_arm_that_cannot_start_or_runs_other_kernels_is_never_timed(shell, fault, message):
+    done = shell.run(*TWO_ARMS, **fault, **CARD)
+
+    assert done.returncode == 1
+    assert message in done.stderr and message in report(shell)
+    assert [server["arm"] for server in shell.started("server")] == ["fp32", "cas", "fp32"]
+    assert {cell["arm"] for cell in saved(shell)["cells"]} == {"fp32"}
+    assert shell.survivors() == []
+
+
+def test_kept_servers_start_once_and_an_arm_wins_over_the_environment(shell):
+    arms = ("--arm", "w4a8 SERVE_MAX_NUM_SEQS=2 QUEUES=a|`b`")
+    secrets = ("--hf-token", "hf_secret")
+    (shell.folder / "tiny.env").write_text("SERVE_MODEL=org/tiny\nHF_TOKEN=hf_secret\n")
+    done = shell.run(*SMALL, *arms, *secrets, "--keep-servers", "--repeats", "2", QUEUES="4", **CARD)
+
+    assert done.returncode == 0, done.stderr
+    servers = {server["environment"]["QUEUES"]: server["argv"] for server in shell.started("server")}
+    assert len(shell.started("server")) == 2 and len(shell.started("bench")) == 4
+    assert "--max-num-seqs" not in servers["4"] and "--max-num-seqs" in servers["a|`b`"]
+    assert shell.survivors() == []
+    assert r"| `` w4a8 SERVE_MAX_NUM_SEQS=2 QUEUES=a\|`b` `` | `2 layers on gfx1030: W4A8" in report(shell)
+    assert "hf_secret" not in report(shell) + json.dumps(saved(shell))
+
+
+def test_a_workload_past_the_served_context_stops_before_any_cell(shell):
+    done = shell.run("ab", "tiny.env", **CARD)
+
+    assert done.returncode == 1
+    assert "16384/1024 does not fit the model's context of 4096" in done.stderr
+    assert shell.started("bench") == [] and shell.survivors() == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("tiny.env", "--arm", "fp23"), "use fp32, cas, w4a8, stock, recipe or VAR=value"),
+        (("tiny.env", "--arm", "VLLM_RDNA_MOE_FP32_ACCUM=0"), "did you mean VLLM_RDNA2_MOE_FP32_ACCUM?"),
+        (("tiny.env", "--arm", "cas VLLM_BATCH_INVARIANT=1"), "asks for repeatable bits"),
+        (("tiny.env", "--arm", "cas", "--arm", "CAS"), "given twice"),
+        (("tiny.env", "--workload", "1k"), "such as 1k/512"),
+        (("demo", "--arm", "stock"), "no stock arm on the emulator"),
+        (("demo",), "does not fit the model's context of 1024"),
+    ],
+)
+def test_a_mistake_is_refused_in_one_line_before_anything_starts(shell, arguments, message):
+    done = shell.run("ab", *arguments, **CARD)
+
+    assert done.returncode == 1
+    assert message in done.stderr and done.stderr.count("\n") == 1
+    assert shell.started() == [] and not list(shell.folder.glob("ab-*"))

@@ -1,0 +1,103 @@
+"""The arithmetic and the stored format of `rdna-moe ab`."""
+
+import json
+import math
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from vllm_rdna_moe.cli.ab import client, compare, design, report, results
+from vllm_rdna_moe.cli.errors import UserError
+
+SAMPLE = Path(__file__).parent / "samples/ab-v1"
+LOAD = results.Load(input_tokens=8, output_tokens=5, concurrency=1, requests=2)
+RAW = {
+    "completed": 2,
+    "output_lens": [5, 5],
+    "errors": ["", ""],
+    "ttfts": [0.2, 0.4],
+    "itls": [[0.01, 0.01, 0.02, 0.06], [0.01, 0.03, 0.03, 0.03]],
+    "output_throughput": 12.5,
+}
+
+
+def test_the_default_loads():
+    loads = design.loads(["16k/1K", " 1k / 512"], [1, 8], waves=2)
+    sizes = [(load.input_tokens, load.output_tokens, load.concurrency, load.requests) for load in loads]
+    assert sizes == [(16384, 1024, 1, 2), (16384, 1024, 8, 16), (1024, 512, 1, 2), (1024, 512, 8, 16)]
+
+
+def test_metrics_worked_out_on_paper():
+    metrics = client.metrics(RAW, LOAD)
+    assert metrics.decode_tokens_per_s == pytest.approx(8 / 0.2)
+    assert (metrics.first_token_ms, metrics.median_gap_ms, metrics.worst_gap_ms) == pytest.approx((300, 25, 60))
+    assert metrics.step_ms is None
+
+
+@pytest.mark.parametrize(
+    "fault", [{"completed": 1, "errors": ["", "Traceback\nConnectionResetError"]}, {"output_lens": [5, 3]}]
+)
+def test_a_cell_with_a_failed_or_short_request_is_no_measurement(fault):
+    with pytest.raises(UserError, match="only 1 of 2 requests finished"):
+        client.metrics(RAW | fault, LOAD)
+
+
+def test_an_interval_worked_out_on_paper():
+    baseline = {0: 100, 1: 50, 2: 200, 3: 70}  # The arm lacks the last repeat.
+    values = {repeat: baseline[repeat] * math.exp(log) for repeat, log in enumerate([0.09, 0.10, 0.11])}
+    difference = compare.difference(values, baseline)
+    margin = 4.3027 * 0.01 / math.sqrt(3)  # Student's t at 97.5% and 2 degrees of freedom.
+    assert difference.change == pytest.approx(math.expm1(0.1))
+    assert difference.interval == pytest.approx((math.expm1(0.1 - margin), math.expm1(0.1 + margin)), abs=1e-5)
+    assert not difference.is_noise
+
+
+def test_equal_arms_on_a_drifting_machine_are_noise_19_times_in_20():
+    generator = random.Random(0)
+
+    def arm():
+        return {repeat: (100 + 10 * repeat) * generator.lognormvariate(0, 0.03) for repeat in range(3)}
+
+    assert 0.94 < sum(compare.difference(arm(), arm()).is_noise for _ in range(4000)) / 4000 < 0.96
+
+
+def test_luck_in_acceptance_is_not_taken_for_speed():
+    load = results.Load(input_tokens=8, output_tokens=1001, concurrency=1, requests=1)
+
+    def cell(arm, repeat, steps, step_seconds):
+        raw = RAW | {"completed": 1, "output_lens": [1001], "itls": [[step_seconds] * steps]}
+        raw |= {"spec_decode_accepted_tokens": 1000 - steps, "spec_decode_acceptance_rate": 50 * (1000 - steps) / steps}
+        return results.Cell(arm=arm, repeat=repeat, load=load, finished="", metrics=client.metrics(raw, load))
+
+    arms = [design.arm("fp32"), design.arm("cas")]
+    setup = results.load(SAMPLE).setup.model_copy(update={"arms": arms, "loads": [load]})
+    cells = [cell("fp32", repeat, 448, 0.0400) for repeat in range(3)]
+    cells += [cell("cas", repeat, 400, seconds) for repeat, seconds in enumerate([0.0399, 0.0400, 0.0401])]
+    run = results.Results(setup=setup, repeats=3, cells=cells)
+
+    assert (cells[4].metrics.step_ms, cells[4].metrics.tokens_per_step) == pytest.approx((40, 2.5))
+    assert "step time -0.0% (-0.6% to +0.6%): noise" in report.verdict(run)
+    assert "| tokens a step | 2.23 | 2.50<br>+12.0%" in report.markdown(run)
+    assert "| drafts accepted, % | 61.6 | 75.0" in report.markdown(run)
+
+
+def test_version_1_results_open_whole(shell):
+    stored = json.loads((SAMPLE / "results.json").read_text())
+    assert results.load(SAMPLE).model_dump() == stored
+
+    shutil.copytree(SAMPLE, shell.folder / "old")
+    done = shell.run("ab-report", "old")
+    assert done.returncode == 0
+    assert "these times say nothing about any card" in (shell.folder / "old/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"version": 2}', "has format 2"), ('{"version": 1, "se', "is not JSON"), ("[]", "does not hold results")],
+)
+def test_newer_or_damaged_results_are_refused(tmp_path, text, message):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        results.load(tmp_path)

@@ -1,0 +1,1 @@
+"""`rdna-moe ab`: settings compared side by side on a real server."""

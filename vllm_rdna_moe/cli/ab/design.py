@@ -1,0 +1,102 @@
+"""Turns the command line into the arms and loads of a comparison, refusing what cannot work before anything starts."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from ... import settings
+from ...settings import ENABLED, FP32_ACCUM, INT8_ACTIVATIONS
+from .. import machine, recipe
+from ..errors import UserError
+from ..installed import versions
+from .results import Arm, Load, Setup
+
+NAMED_ARMS = {
+    "fp32": {ENABLED: "1", FP32_ACCUM: "1", INT8_ACTIVATIONS: "0"},
+    "cas": {ENABLED: "1", FP32_ACCUM: "0", INT8_ACTIVATIONS: "0"},
+    "w4a8": {ENABLED: "1", FP32_ACCUM: "1", INT8_ACTIVATIONS: "1"},
+    "stock": {ENABLED: "0"},
+    "recipe": {},
+}
+_SECRET = re.compile(r"(TOKEN|KEY)$|SECRET|PASSWORD|PROXY$", re.IGNORECASE)
+
+
+def arm(text: str) -> Arm:
+    """Read an arm such as `cas`, `GPU_MAX_HW_QUEUES=2` or `cas GPU_MAX_HW_QUEUES=2`."""
+    words = [word if "=" in word else word.lower() for word in text.split()]
+    variables: dict[str, str] = {}
+    for word in words or [""]:
+        name, equals, value = word.partition("=")
+        if not equals and word not in NAMED_ARMS:
+            raise UserError(f"--arm {text!r}: use {', '.join(NAMED_ARMS)} or VAR=value")
+        if equals:
+            try:
+                recipe.check_assignment(name, value)
+            except ValueError as error:
+                raise UserError(f"--arm {text!r}: {error}") from None
+        variables |= {name: value} if equals else NAMED_ARMS[word]
+    return Arm(name=" ".join(words), variables=variables)
+
+
+def arms(texts: Sequence[str], emulated: bool) -> list[Arm]:
+    """Read the arms. One alone is compared with the recipe as it stands."""
+    texts = texts or ["fp32", "cas", "w4a8", *([] if emulated else ["stock"])]
+    chosen = [arm(text) for text in (["recipe", *texts] if len(texts) == 1 else texts)]
+    if len({each.name for each in chosen}) < len(chosen):
+        raise UserError("an arm is given twice")
+    if emulated and any(settings.read(each.variables).enabled is False for each in chosen):
+        raise UserError("there is no stock arm on the emulator, where vLLM's own 4-bit experts cannot run")
+    return chosen
+
+
+def loads(workloads: Sequence[str], concurrencies: Sequence[int], waves: int) -> list[Load]:
+    """Read workloads such as `16k/1k`, where k is 1,024."""
+    chosen = []
+    for text in workloads:
+        match = re.fullmatch(r"\s*(\d{1,9})(k?)\s*/\s*(\d{1,9})(k?)\s*", text.lower())
+        sizes = [int(match[i]) * (1024 if match[i + 1] else 1) for i in (1, 3)] if match else [0, 0]
+        if min(sizes) < 2:
+            raise UserError(f"--workload {text!r}: give input/output tokens, each at least 2, such as 1k/512")
+        chosen += [
+            Load(input_tokens=sizes[0], output_tokens=sizes[1], concurrency=n, requests=n * waves)
+            for n in concurrencies
+        ]
+    return list(dict.fromkeys(chosen))
+
+
+def check_context(planned: Sequence[Load], context: int) -> None:
+    for load in planned:
+        if load.input_tokens + load.output_tokens > context:
+            raise UserError(
+                f"the workload {load.input_tokens}/{load.output_tokens} does not fit the model's context of {context} "
+                "tokens: pass a smaller --workload, or a larger --max-model-len"
+            )
+
+
+def setup(name: str, launch: recipe.Launch, chosen: list[Arm], planned: list[Load], keep_servers: bool) -> Setup:
+    """Describe a run for the record. Reports get shared, so secrets are left out."""
+    environment = {**os.environ, **launch.variables}
+    emulated = settings.read(environment).emulate
+    cards = () if emulated else machine.isolated(machine.torch_build, variables=launch.variables).cards
+    ours = {key: environment[key] for key in (*settings.VARIABLES, settings.BATCH_INVARIANT) if key in environment}
+    return Setup(
+        recipe=name,
+        command=["vllm", "serve", launch.model, *_without_secrets(launch.arguments)],
+        variables={key: value for key, value in {**launch.variables, **ours}.items() if not _SECRET.search(key)},
+        cards=[card.name for card in cards],
+        emulated=emulated,
+        versions={package: version for package, version in versions().items() if version},
+        arms=chosen,
+        loads=planned,
+        keep_servers=keep_servers,
+    )
+
+
+def _without_secrets(arguments: Sequence[str]) -> list[str]:
+    kept, secret = [], False
+    for word in arguments:
+        if word.startswith("--"):
+            secret = bool(_SECRET.search(word.partition("=")[0]))
+        if not secret:
+            kept.append(word)
+    return kept

@@ -1,0 +1,148 @@
+"""A comparison as Markdown. It says what it can of whatever cells there are."""
+
+import re
+import shlex
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from . import compare
+from .compare import Difference, Measure
+from .results import Load, Results, Setup
+
+FILE = "report.md"
+PLOT = "plot.png"
+
+
+def provenance(setup: Setup) -> str:
+    """Say where the times come from."""
+    if setup.emulated:
+        return f"Run on the {setup.emulated} emulator, on a CPU: these times say nothing about any card."
+    cards = ", ".join(f"{count} x {name}" if count > 1 else name for name, count in Counter(setup.cards).items())
+    return f"Timed on {cards or 'a machine where torch saw no card'}" + (
+        ", not on a Radeon." if "NVIDIA" in cards else "."
+    )
+
+
+def markdown(results: Results) -> str:
+    setup = results.setup
+    sections = [
+        f"# A/B comparison: {_code(setup.recipe)}",
+        provenance(setup),
+        *_unfinished(results),
+        "## Verdict",
+        verdict(results),
+        *([f"![Each arm's figures, repeat by repeat]({PLOT})"] if results.cells else []),
+        "## Kernels and greedy outputs",
+        _table(
+            ["arm", "kernels, from the server's log", "repeats itself", "agrees with the baseline"], _outputs(results)
+        ),
+        *(part for load in setup.loads for part in (f"## {load}", _figures(results, load))),
+        "## Method",
+        _method(results),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def verdict(results: Results) -> str:
+    baseline, *others = (arm.name for arm in results.setup.arms)
+    rows = []
+    for arm in others:
+        for load in results.setup.loads:
+            decode = compare.decode_measure(results, load, [baseline, arm])
+            label = "step time " if decode is compare.STEP else "tok/s "
+            judged = [_judge(_against_baseline(results, arm, load, m), m) for m in (decode, compare.FIRST_TOKEN)]
+            rows.append([_code(arm), str(load), judged[0] and label + judged[0], judged[1]])
+    return _table([f"against {_code(baseline)}", "input/output tokens", "decode", "time to first token"], rows)
+
+
+def _unfinished(results: Results) -> list[str]:
+    if len(results.cells) >= results.planned_cells:
+        return []
+    failures = [f"- {_code(each.arm)}, repeat {each.repeat + 1}: {_code(each.message)}" for each in results.failures]
+    headline = f"**Unfinished: {len(results.cells)} of {results.planned_cells} cells.** The same command resumes it."
+    return [headline, "\n".join(failures)] if failures else [headline]
+
+
+def _against_baseline(results: Results, arm: str, load: Load, measure: Measure) -> Difference | None:
+    baseline = compare.series(results, results.setup.arms[0].name, load, measure)
+    return compare.difference(compare.series(results, arm, load, measure), baseline)
+
+
+def _judge(difference: Difference | None, measure: Measure) -> str:
+    if difference is None:
+        return ""
+    if difference.interval is None:
+        return f"{difference.change:+.1%}, one repeat: no verdict"
+    word = "noise" if difference.is_noise else f"**{measure.up if difference.change > 0 else measure.down}**"
+    return f"{difference.change:+.1%} ({difference.interval[0]:+.1%} to {difference.interval[1]:+.1%}): {word}"
+
+
+def _figures(results: Results, load: Load) -> str:
+    names = [arm.name for arm in results.setup.arms]
+    rows = [[measure.title, *(_figure(results, arm, load, measure) for arm in names)] for measure in compare.MEASURES]
+    return _table(["", *map(_code, names)], [row for row in rows if any(row[1:])])
+
+
+def _figure(results: Results, arm: str, load: Load, measure: Measure) -> str:
+    values = compare.series(results, arm, load, measure).values()
+    if not values:
+        return ""
+    mean = statistics.fmean(values)
+    figure = f"{mean:.{2 if mean < 10 else 1 if mean < 1000 else 0}f}"
+    is_baseline = arm == results.setup.arms[0].name
+    judged = "" if is_baseline else _judge(_against_baseline(results, arm, load, measure), measure)
+    return f"{figure}<br>{judged}" if judged else figure
+
+
+def _outputs(results: Results) -> Iterable[list[str]]:
+    baseline = compare.greedy_passes(results, results.setup.arms[0].name)
+    for index, arm in enumerate(results.setup.arms):
+        passes = compare.greedy_passes(results, arm.name)
+        kernels = dict.fromkeys(visit.kernels for visit in results.visits if visit.arm == arm.name)
+        repeats = f"{_sameness(passes[0], passes[1:])} ({len(passes)} passes)" if passes else ""
+        agrees = _sameness(baseline[0], passes[:1]) if index and baseline and passes else ""
+        yield [_code(arm.name), "<br>".join(map(_code, kernels)), repeats, agrees]
+
+
+def _sameness(first: list[list[int]], others: Sequence[list[list[int]]]) -> str:
+    partings = compare.partings(first, others)
+    return f"no: {len(partings)} of {len(first)} prompts differ, from token {min(partings)}" if partings else "yes"
+
+
+def _method(results: Results) -> str:
+    setup = results.setup
+    command = [f"{name}={shlex.quote(value)}" for name, value in setup.variables.items()] + [shlex.join(setup.command)]
+    servers = (
+        "Each arm kept one server throughout, so the intervals leave out any difference between two starts."
+        if setup.keep_servers
+        else "Each repeat started each arm's server anew."
+    )
+    requests = ", ".join(dict.fromkeys(f"{load.requests} at concurrency {load.concurrency}" for load in setup.loads))
+    lines = [
+        f"Figures are means over up to {results.repeats} repeats of `vllm bench serve`, on random prompts with greedy "
+        f"sampling, after a warm-up. Requests in a cell: {requests}.",
+        f"Arms alternated. {servers}",
+        f"Differences are from the first arm, repeat by repeat, with a {compare.CONFIDENCE:.0%} interval. One whose "
+        "interval holds 0 is noise. Where arms are truly alike, about 1 in 20 still comes out faster or slower.",
+        f"Versions: {', '.join(f'{name} {version}' for name, version in setup.versions.items())}.",
+        f"Server: {_code(' '.join(command))}",
+        *(
+            f"Arm {_code(arm.name)}: {_code(' '.join(f'{name}={value}' for name, value in arm.variables.items()))}"
+            for arm in setup.arms
+            if arm.variables
+        ),
+    ]
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def _code(text: str) -> str:
+    """Keep a user's text from being read as Markdown."""
+    text = " ".join(text.split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

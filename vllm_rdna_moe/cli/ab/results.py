@@ -1,0 +1,129 @@
+"""What a comparison measured, and the file that holds it. Every later release must open format 1."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
+
+from ..errors import UserError
+
+FORMAT = 1
+FILE = "results.json"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Arm(Record):
+    name: str
+    variables: dict[str, str]
+
+
+class Load(Record):
+    """Requests of one size, a fixed number of them in flight."""
+
+    input_tokens: int
+    output_tokens: int
+    concurrency: int
+    requests: int
+
+    def __str__(self) -> str:
+        return f"{self.input_tokens}/{self.output_tokens} at concurrency {self.concurrency}"
+
+
+class Setup(Record):
+    """All that must be the same for two runs' cells to belong together."""
+
+    recipe: str
+    command: list[str]
+    variables: dict[str, str]
+    cards: list[str]
+    emulated: str | None
+    """The emulator's target, if the experts ran on a CPU."""
+    versions: dict[str, str]
+    arms: list[Arm]
+    """The first is the baseline."""
+    loads: list[Load]
+    keep_servers: bool
+
+
+class Metrics(Record):
+    decode_tokens_per_s: PositiveFloat
+    """Tokens after each request's first, over the time that they took: what one user sees."""
+    output_tokens_per_s: PositiveFloat
+    """All output tokens over the whole time, prefill included."""
+    first_token_ms: PositiveFloat
+    median_gap_ms: PositiveFloat
+    worst_gap_ms: PositiveFloat
+    step_ms: PositiveFloat | None = None
+    """With speculation, decode_tokens_per_s = 1000 * tokens_per_step / step_ms."""
+    tokens_per_step: PositiveFloat | None = None
+    acceptance_percent: float | None = None
+
+
+class Cell(Record):
+    """One run of `vllm bench serve`."""
+
+    arm: str
+    repeat: int
+    load: Load
+    finished: str
+    metrics: Metrics
+
+
+class Visit(Record):
+    """What an arm's server showed of itself in one repeat."""
+
+    arm: str
+    repeat: int
+    kernels: str
+    """From the server's log."""
+    greedy: list[list[list[int]]]
+    """Token ids, by pass and prompt."""
+
+
+class Failure(Record):
+    arm: str
+    repeat: int
+    message: str
+
+
+class Results(BaseModel):
+    kind: Literal["rdna-moe ab"] = "rdna-moe ab"
+    version: int = FORMAT
+    setup: Setup
+    repeats: int
+    visits: list[Visit] = []
+    cells: list[Cell] = []
+    failures: list[Failure] = []
+    """Of the latest run alone, since the next one tries again."""
+
+    def missing(self, arm: Arm, repeat: int) -> list[Load]:
+        done = [cell.load for cell in self.cells if (cell.arm, cell.repeat) == (arm.name, repeat)]
+        return [load for load in self.setup.loads if load not in done]
+
+    @property
+    def planned_cells(self) -> int:
+        return self.repeats * len(self.setup.arms) * len(self.setup.loads)
+
+    def save(self, folder: Path) -> None:
+        part = folder / f"{FILE}.part"
+        part.write_text(self.model_dump_json() + "\n", encoding="utf-8")
+        part.replace(folder / FILE)
+
+
+def load(folder: Path) -> Results:
+    path = folder / FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        if isinstance(stored, dict) and stored.get("version", FORMAT) != FORMAT:
+            raise UserError(f"{path} has format {stored['version']} and this release reads {FORMAT}: upgrade it")
+        return Results.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise UserError(f"{path} does not hold results of rdna-moe ab: {place}: {first['msg']}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not JSON: {error}") from None

@@ -1,0 +1,121 @@
+"""Runs the cells that a comparison still lacks, saving after each."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from .. import server as servers
+from ..console import note, progress
+from ..evidence import confirm_kernels
+from ..recipe import Launch
+from ..server import Server, ServerError
+from . import client, design
+from .results import Arm, Cell, Failure, Results, Visit
+
+
+def order(arms: list[Arm], repeat: int) -> list[Arm]:
+    """Go forwards and backwards in turn, so that a card that warms up or drifts favours no arm."""
+    return arms[::-1] if repeat % 2 else arms
+
+
+class Runner:
+    def __init__(self, results: Results, launches: Mapping[str, Launch], folder: Path, start_timeout: float) -> None:
+        self._results = results
+        self._launches = launches
+        self._folder = folder
+        self._start_timeout = start_timeout
+        self._kept: dict[str, Server] = {}
+        self._broken: set[str] = set()
+        self._bar = progress()
+        self._task = self._bar.add_task("", total=results.planned_cells, completed=len(results.cells))
+
+    def run(self) -> None:
+        """Visit each arm once a repeat. A failure is recorded, and costs only the rest of that visit."""
+        results = self._results
+        results.failures.clear()
+        visits = [
+            (arm, repeat)
+            for repeat in range(results.repeats)
+            for arm in order(results.setup.arms, repeat)
+            if results.missing(arm, repeat)
+        ]
+        (self._folder / "logs").mkdir(exist_ok=True)
+        with self._bar, contextlib.ExitStack() as stack:
+            if results.setup.keep_servers:
+                self._start_all(visits, stack)
+            for arm, repeat in visits:
+                if arm.name not in self._broken:
+                    with self._recording_failure(arm, repeat), self._server(arm, repeat) as server:
+                        self._visit(server, arm, repeat)
+
+    def _start_all(self, visits: list[tuple[Arm, int]], stack: contextlib.ExitStack) -> None:
+        """Start every arm's server, and wait for all: one that is still compiling would disturb the timings."""
+        first_visits = {arm.name: (arm, repeat) for arm, repeat in reversed(visits)}.values()
+        for arm, repeat in first_visits:
+            self._kept[arm.name] = stack.enter_context(self._start(arm, repeat))
+        for arm, repeat in first_visits:
+            with self._recording_failure(arm, repeat):
+                self._await(self._kept[arm.name], arm, repeat)
+
+    @contextlib.contextmanager
+    def _server(self, arm: Arm, repeat: int) -> Iterator[Server]:
+        if arm.name in self._kept:
+            yield self._kept[arm.name]
+            return
+        with self._start(arm, repeat) as server:
+            self._await(server, arm, repeat)
+            yield server
+
+    def _start(self, arm: Arm, repeat: int) -> contextlib.AbstractContextManager[Server]:
+        return servers.start(self._launches[arm.name], self._path(arm, repeat, "server.log"))
+
+    def _await(self, server: Server, arm: Arm, repeat: int) -> None:
+        self._show(arm, repeat, "starting the server")
+        try:
+            server.wait_until_ready(self._start_timeout)
+            confirm_kernels(server)
+        except ServerError:
+            self._broken.add(arm.name)  # It would fail the same way in every repeat.
+            raise
+        design.check_context(self._results.setup.loads, server.model()["max_model_len"])
+
+    def _visit(self, server: Server, arm: Arm, repeat: int) -> None:
+        results = self._results
+        self._show(arm, repeat, "greedy outputs")
+        greedy = client.greedy(server, max(results.setup.loads, key=lambda load: load.input_tokens))
+        results.visits.append(Visit(arm=arm.name, repeat=repeat, kernels=confirm_kernels(server), greedy=greedy))
+        for load in results.missing(arm, repeat):
+            self._show(arm, repeat, str(load))
+            # Arms share a repeat's prompts. No two cells of an arm do: the prefix cache would answer, and luck in
+            # speculation would repeat and pass for a real difference.
+            seed = repeat * len(results.setup.loads) + results.setup.loads.index(load)
+            raw = self._path(arm, repeat, f"{load.input_tokens}-{load.output_tokens}-c{load.concurrency}.json")
+            metrics = client.bench(server, self._launches[arm.name], load, seed, raw)
+            finished = datetime.now(UTC).isoformat(timespec="seconds")
+            results.cells.append(Cell(arm=arm.name, repeat=repeat, load=load, finished=finished, metrics=metrics))
+            results.save(self._folder)
+            self._bar.advance(self._task)
+            note(
+                f"[{len(results.cells)}/{results.planned_cells}] {arm.name}, repeat {repeat + 1}, {load}: "
+                f"{metrics.decode_tokens_per_s:.1f} decode tok/s"
+            )
+
+    @contextlib.contextmanager
+    def _recording_failure(self, arm: Arm, repeat: int) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            note(f"{arm.name}, repeat {repeat + 1}, failed: {error}")
+            self._results.failures.append(Failure(arm=arm.name, repeat=repeat, message=str(error)))
+            self._results.save(self._folder)
+
+    def _show(self, arm: Arm, repeat: int, doing: str) -> None:
+        self._bar.update(self._task, description=f"{arm.name}, repeat {repeat + 1}: {doing}")
+
+    def _path(self, arm: Arm, repeat: int, ending: str) -> Path:
+        label = re.sub(r"\W+", "_", arm.name)[:40]
+        return (
+            self._folder / "logs" / f"repeat{repeat + 1}-arm{self._results.setup.arms.index(arm) + 1}-{label}-{ending}"
+        )

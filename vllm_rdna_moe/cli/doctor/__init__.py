@@ -1,0 +1,1 @@
+"""`rdna-moe doctor`: whether this machine will serve on our kernels, and what to do if not."""

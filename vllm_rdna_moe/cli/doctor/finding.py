@@ -1,0 +1,13 @@
+"""One line of the doctor's report."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "warning", "problem"]
+    """A problem keeps vLLM from serving on our kernels, and makes the exit status 1."""
+    topic: str
+    text: str
+    fix: str | None = None
