@@ -22,9 +22,9 @@ enum class Place : u8 { none, vgpr, sgpr, constant };
 // Which bits of a register an operand names.
 enum class Select : u8 {
   whole,
-  field,         // Source: `width` bits from `shift`, zero-extended. Destination: those bits, the rest kept.
+  field,         // Source: `width` bits from `shift`, and anything above. Destination: those bits, the rest kept.
   signed_field,  // Source: the same, sign-extended. Destination: sign-extended above, zero below.
-  padded_field,  // Destination: the rest is zero.
+  padded_field,  // Source: the same, zero-extended. Destination: the rest is zero.
   halves,        // Source of packed math: the low half comes from bit `shift`, the high half from bit `width`.
   widened_half,  // Source of mixed precision: the fp16 at `shift`, as an fp32.
 };

@@ -11,7 +11,8 @@ struct Result {
 void modify(u32* __restrict row, const Operand& source) {
   const u32 shift = source.shift, width = source.width, clear = source.clear, flip = source.flip;
   switch (source.select) {
-    case Select::field: FOR_LANES(lane) row[lane] = unsigned_field(row[lane], shift, width); break;
+    case Select::field:
+    case Select::padded_field: FOR_LANES(lane) row[lane] = unsigned_field(row[lane], shift, width); break;
     case Select::signed_field: FOR_LANES(lane) row[lane] = signed_field(row[lane], shift, width); break;
     case Select::halves: FOR_LANES(lane) row[lane] = (row[lane] >> shift & 0xffff) | row[lane] >> width << 16; break;
     case Select::widened_half: FOR_LANES(lane) row[lane] = bits_as<u32>(half_to_float(row[lane] >> shift)); break;

@@ -103,7 +103,7 @@ def _apply_mixed(statement: Statement, instruction: Instruction, texts: list[str
 def _apply_sdwa(statement: Statement, instruction: Instruction, texts: list[str]) -> None:
     for i, text in enumerate(texts[:2]):
         if field := _SDWA_FIELDS.get(statement.modifiers.pop(f"src{i}_sel", "DWORD")):
-            select = Select.SIGNED_FIELD if "sext(" in text else Select.FIELD
+            select = Select.SIGNED_FIELD if "sext(" in text else Select.PADDED_FIELD
             instruction.src[i] = instruction.src[i]._replace(select=select, shift=field[0], width=field[1])
     if "dst_sel" in statement.modifiers:
         dst = instruction.dst[0]

@@ -73,7 +73,7 @@ def _describe_fault(name: str, code: Code, tally: core.Tally) -> str:
 
 
 def _traffic(words: np.ndarray) -> Traffic:
-    raw = core.Traffic.from_buffer(words)
+    raw = core.Traffic.from_buffer(words.data)
     loads, stores = (
         {width: accesses for width, accesses in enumerate(by_width) if accesses.instructions} if raw.workgroups else {}
         for by_width in raw.by_width
