@@ -49,7 +49,7 @@ DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 group_x() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE u32 group_y() { return __builtin_amdgcn_workgroup_id_y(); }
 DEVICE u32 group_z() { return __builtin_amdgcn_workgroup_id_z(); }
-DEVICE u32 wave_id() { return __builtin_amdgcn_readfirstlane(thread_id()) / WAVE; }
+DEVICE u32 wave_id() { return u32(__builtin_amdgcn_readfirstlane(thread_id())) / WAVE; }
 
 template <class T, int N>
 DEVICE Vec<T, N> load(const void* from) { return bits_as<Vec<T, N>>(*static_cast<const Native<T, N>*>(from)); }
@@ -69,6 +69,9 @@ DEVICE void wave_barrier() {
 }
 // The compiler moves no instruction across this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+// The value is computed by here. Else the compiler puts off work until its next use, and spills what it waits on.
+template <class T>
+DEVICE void settle(T& value) { asm volatile("" : "+v"(value)); }
 
 // The value of lane (this lane ^ MASK). Every lane of the wave must take part.
 template <int MASK>
@@ -77,7 +80,7 @@ DEVICE u32 lane_xor(u32 value) {
     if constexpr (MASK == 16) return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, true);
     else return __builtin_amdgcn_update_dpp(0u, value, ROW_XMASK + MASK, 0xf, 0xf, true);
 }
-DEVICE u32 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
+DEVICE u32 wave_vote(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
 DEVICE u32 count_bits(u32 mask) { return __builtin_popcount(mask); }
 DEVICE u32 count_lower_lanes(u32 mask) { return __builtin_amdgcn_mbcnt_lo(mask, 0); }
 
@@ -152,10 +155,12 @@ DEVICE void store(void* to, Vec<T, N> value) {
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __syncwarp(); }
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+template <class T>
+DEVICE void settle(T&) {}
 
 template <int MASK>
 DEVICE u32 lane_xor(u32 value) { return __shfl_xor_sync(~0u, value, MASK); }
-DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 wave_vote(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 count_bits(u32 mask) { return __popc(mask); }
 DEVICE u32 count_lower_lanes(u32 mask) { return __popc(mask & ((1u << threadIdx.x % WAVE) - 1)); }
 

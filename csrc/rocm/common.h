@@ -20,10 +20,17 @@ DEVICE u32 largest_of_lanes(u32 value) {
     else return largest_of_lanes<LANES / 2>(larger(value, lane_xor<LANES / 2>(value)));
 }
 
+template <class T, int N>
+DEVICE void settle(T (&values)[N]) {
+    UNROLL for (int i = 0; i < N; ++i) settle(values[i]);
+}
+
 // 16 consecutive k of one row or column: 8 words of fp16, or 4 of int8.
 constexpr int LINE = 16;
 template <int WORDS>
 struct Line { u32 word[WORDS]; };
+template <int WORDS>
+DEVICE void settle(Line<WORDS>& line) { settle(line.word); }
 
 // Reads a line whose 16-byte pieces lie `stride` bytes apart.
 template <int WORDS>

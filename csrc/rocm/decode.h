@@ -32,7 +32,7 @@ struct RowSegment {
             const u32 line = smaller<u32>(round * WAVE + lane_id(), SEGMENT_LINES - 1);
             lines[round] = {};
             if (WIDTH == SEGMENTS * SEGMENT || first_line + line < WIDTH / LINE)
-                lines[round] = load_line<LINE * Input::BYTES / 4>(row + first_line * LINE * Input::BYTES + line * LINE * Input::BYTES);
+                lines[round] = load_line<LINE * Input::BYTES / 4>(row + (first_line + line) * (LINE * Input::BYTES));
         }
     }
 
@@ -80,21 +80,19 @@ struct WeightSegment {
     u32 scales[LANE_SPANS][WIDE], zeros[LANE_SPANS][WIDE];
 
     DEVICE WeightSegment(PackedMatrix matrix, u32 strip, u32 first_k) {
-        const u32 pair = lane_id() % 8;
+        constexpr int STRIDE = 4 * SPAN;  // Between a lane's spans.
+        constexpr bool WHOLE = DEPTH % SEGMENT == 0;
+        constexpr bool ALIGNED = WHOLE && (STRIDE % GROUP == 0 || (SEGMENTS == 1 && GROUP % STRIDE == 0));
+        const u32 pair = lane_id() % 8, lane_k = first_k + lane_id() / 8 * SPAN;
         UNROLL for (int i = 0; i < LANE_SPANS; ++i) {
-            u32 wave_k = first_k + i * 4 * SPAN, lane_k = lane_id() / 8 * SPAN;
-            if (DEPTH % SEGMENT) {  // Past the end the row is zero, so any weights will do.
-                lane_k = smaller<u32>(wave_k + lane_k, DEPTH - SPAN);
-                wave_k = 0;
-            }
-            constexpr bool ALIGNED = GROUP % (4 * SPAN) == 0 || 4 * SPAN % GROUP == 0;
-            const u32 wave_group = ALIGNED ? wave_k / GROUP : 0, lane_group = (ALIGNED ? lane_k : wave_k + lane_k) / GROUP;
+            const u32 k = smaller<u32>(lane_k + i * STRIDE, DEPTH - SPAN);  // Past the end, the row is zero.
+            const u32 group = (ALIGNED ? lane_k : k) / GROUP;
+            const int further = ALIGNED ? i * STRIDE / GROUP : 0;
             UNROLL for (int s = 0; s < WIDE; ++s) {
-                const u32 wave_at = matrix.group_at(strip + s, wave_group, 0), lane_at = matrix.group_at(0, lane_group, pair);
-                scales[i][s] = matrix.scales(wave_at, lane_at);
-                zeros[i][s] = matrix.zeros(wave_at, lane_at);
+                scales[i][s] = matrix.scales(strip + s, pair, group, further);
+                zeros[i][s] = matrix.zeros(strip + s, pair, group, further);
                 UNROLL for (int j = 0; j < SPAN_LINES; ++j)
-                    codes[i][s][j] = matrix.codes(matrix.codes_at(strip + s, wave_k / LINE + j, 0), matrix.codes_at(0, lane_k / LINE, pair));
+                    codes[i][s][j] = matrix.codes(strip + s, pair, WHOLE ? lane_k : k, (WHOLE ? i * STRIDE : 0) + j * LINE);
             }
         }
     }

@@ -30,7 +30,7 @@ struct GptqColumns {
         float peaks[4] = {0x1p-24f, 0x1p-24f, 0x1p-24f, 0x1p-24f};
         if (!INT8) {  // int8 applies scales in fp32.
             _Pragma("unroll 8") for (u32 g = 0; g < GROUPS; ++g) {
-                const auto pairs = load<u32, 2>(all_scales + g * (COLUMNS * 2) + first * 2);
+                const auto pairs = load<u32, 2>(all_scales + (g * COLUMNS + first) * 2);
                 UNROLL for (int c = 0; c < 4; ++c) peaks[c] = larger_number(peaks[c], magnitude(Fp16::item(pairs.item, c)));
             }
         }
@@ -39,22 +39,19 @@ struct GptqColumns {
     }
 
     // Past WIDTH the rows are zero, so any weights will do.
-    DEVICE Codes codes(u32 k) const {
-        u32 lane_k = Tile::k_lane() * LINE;
-        if (WIDTH != DEPTH) {
-            lane_k = smaller<u32>(k + lane_k, WIDTH - LINE);
-            k = 0;
-        }
+    DEVICE Codes codes(u32 k, int further_k) const {
+        k += further_k + Tile::k_lane() * LINE;
+        if (WIDTH != DEPTH) k = smaller<u32>(k, WIDTH - LINE);
         Codes codes;
         UNROLL for (int half = 0; half < 2; ++half)
-            codes.halves[half] = load<u32, 4>(all_codes + (k / 8 + half) * (COLUMNS * 4) + (lane_k / 8 * COLUMNS + first) * 4);
+            codes.halves[half] = load<u32, 4>(all_codes + ((k / 8 + half) * COLUMNS + first) * 4);
         return codes;
     }
 
-    DEVICE Group group(u32 wave_group, u32 lane_group) const {
-        const u32 group = WIDTH == DEPTH ? wave_group + lane_group : smaller<u32>(wave_group + lane_group, GROUPS - 1);
-        return {load<u32, 2>(all_scales + group * (COLUMNS * 2) + first * 2),
-                *reinterpret_cast<const u16*>(all_zeros + group * (COLUMNS / 2) + first / 2)};
+    DEVICE Group group(u32 index) const {
+        if (WIDTH != DEPTH) index = smaller<u32>(index, GROUPS - 1);
+        return {load<u32, 2>(all_scales + (index * COLUMNS + first) * 2),
+                *reinterpret_cast<const u16*>(all_zeros + (index * (COLUMNS / 2) + first / 2))};
     }
 
     DEVICE u32 zero(const Group& group, int c) const { return (group.zeros >> 4 * c & 15) + zero_offset; }

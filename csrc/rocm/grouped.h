@@ -30,10 +30,9 @@ struct WeightChunk {
 
     DEVICE void fetch(u32 chunk_k, int step) {
         const u32 k = chunk_k + step * STEP;
-        codes[step] = columns.codes(k);
+        codes[step] = columns.codes(chunk_k, step * STEP);
         if ((step + 1) % GROUP_STEPS) return;  // The old scales are still in use.
-        if (GROUP % STEP == 0) groups[step / GROUP_STEPS] = columns.group(k / GROUP, 0);
-        else groups[step / GROUP_STEPS] = columns.group(0, (k + Tile::k_lane() * LINE) / GROUP);
+        groups[step / GROUP_STEPS] = columns.group((GROUP % STEP ? k + Tile::k_lane() * LINE : k) / GROUP);
     }
 
     DEVICE void unpack(int step, Line<LINE_WORDS> (&lines)[4], float (&scales)[4]) const {
@@ -68,6 +67,7 @@ DEVICE void multiply_band(const Line<LINE_WORDS> (&weights)[BATCH][4], const flo
 #else
     Tile::multiply(weights[0], x, ROW_BYTES, sums, false);
 #endif
+    settle(sums);
 }
 
 template <bool GATHER, class Columns>
@@ -83,12 +83,17 @@ DEVICE void multiply_tile(Stager<GATHER> stager, const Columns& columns, u32 row
         stager.deposit(staged[chunk % 2]);
         stager.fetch(next_k);
         barrier();
+        u32 offset = chunk % 2 * sizeof(StagedChunk);
+        settle(offset);  // In a vector register once, not once a band.
+        const auto& current = *reinterpret_cast<const StagedChunk*>(reinterpret_cast<const u8*>(staged) + offset);
         UNROLL for (int step = 0; step < STEPS; step += BATCH) {
             Line<LINE_WORDS> lines[BATCH][4];
             float scales[4];
             UNROLL for (int b = 0; b < BATCH; ++b) weights.unpack(step + b, lines[b], scales);
+            UNROLL for (int b = 0; b < BATCH; ++b) UNROLL for (int c = 0; c < 4; ++c) settle(lines[b][c]);
+            if (INT8) settle(scales);
             if (more) UNROLL for (int b = 0; b < BATCH; ++b) weights.fetch(next_k, step + b);
-            for_live_bands(rows, [&](int band) { multiply_band(lines, scales, staged[chunk % 2], band, step, sums[band]); });
+            for_live_bands(rows, [&](int band) { multiply_band(lines, scales, current, band, step, sums[band]); });
         }
     }
 }

@@ -13,19 +13,23 @@ struct PackedMatrix {
 
     DEVICE PackedMatrix(const u8* weights, u32 expert) : base(weights + u64(expert) * EXPERT_BYTES) {}
 
-    // An address is a part that the whole wave shares plus one for the lane, as the load instruction takes them.
-    static CONSTEXPR u32 codes_at(u32 strip, u32 line, u32 pair) { return (strip * (DEPTH / LINE) + line) * 128 + pair * 16; }
-    static CONSTEXPR u32 group_at(u32 strip, u32 group, u32 pair) { return (strip * GROUPS + group) * 8 + pair; }
+    // A load's address is the expert's base, a 32-bit offset for the lane and a small constant, as the instruction
+    // takes them. So `further` should be known when compiling.
 
     // Words 0 and 1 are the first column's k 0-7 and k 8-15, words 2 and 3 the second column's.
-    DEVICE Vec<u32, 4> codes(u32 wave_at, u32 lane_at) const { return load<u32, 4>(base + wave_at + lane_at); }
+    DEVICE Vec<u32, 4> codes(u32 strip, u32 pair, u32 k, int further_k) const {
+        return load<u32, 4>(base + (strip * (DEPTH * 8) + pair * 16 + k * 8) + further_k * 8);
+    }
     // An fp16 pair, to be multiplied by the columns' factors.
-    DEVICE u32 scales(u32 wave_at, u32 lane_at) const {
-        return *reinterpret_cast<const u32*>(base + (SCALES_AT + wave_at * 4) + lane_at * 4);
+    DEVICE u32 scales(u32 strip, u32 pair, u32 group, int further) const {
+        return *reinterpret_cast<const u32*>(base + (SCALES_AT + group_at(strip, pair, group) * 4) + further * 32);
     }
     // Two nibbles.
-    DEVICE u32 zeros(u32 wave_at, u32 lane_at) const { return HAS_ZEROS ? (base + (ZEROS_AT + wave_at))[lane_at] : 0x88; }
+    DEVICE u32 zeros(u32 strip, u32 pair, u32 group, int further) const {
+        return HAS_ZEROS ? (base + (ZEROS_AT + group_at(strip, pair, group)))[further * 8] : 0x88;
+    }
+    static DEVICE u32 group_at(u32 strip, u32 pair, u32 group) { return (strip * GROUPS + group) * 8 + pair; }
 
-    DEVICE Vec<float, 2> factors(u32 column) const { return load<float, 2>(base + FACTORS_AT + column * 4); }
+    DEVICE Vec<float, 2> factors(u32 column) const { return load<float, 2>(base + (FACTORS_AT + column * 4)); }
     DEVICE const float* biases() const { return reinterpret_cast<const float*>(base + BIASES_AT); }
 };

@@ -26,19 +26,18 @@ struct PackedColumns {
         }
     }
 
-    DEVICE Codes codes(u32 k) const {
+    DEVICE Codes codes(u32 k, int further_k) const {
         Codes codes;
         UNROLL for (int j = 0; j < 2; ++j)
-            codes.pairs[j] = matrix.codes(matrix.codes_at(0, k / LINE, 0), matrix.codes_at(strips[j], Tile::k_lane(), pair));
+            codes.pairs[j] = matrix.codes(strips[j], pair, k + Tile::k_lane() * LINE, further_k);
         return codes;
     }
 
-    DEVICE Group group(u32 wave_group, u32 lane_group) const {
+    DEVICE Group group(u32 index) const {
         Group group;
         UNROLL for (int j = 0; j < 2; ++j) {
-            const u32 wave_at = matrix.group_at(0, wave_group, 0), lane_at = matrix.group_at(strips[j], lane_group, pair);
-            group.scales[j] = matrix.scales(wave_at, lane_at);
-            group.zeros[j] = matrix.zeros(wave_at, lane_at);
+            group.scales[j] = matrix.scales(strips[j], pair, index, 0);
+            group.zeros[j] = matrix.zeros(strips[j], pair, index, 0);
         }
         return group;
     }

@@ -30,8 +30,8 @@ DEVICE void sort_pairs(const Pairs& pairs, u32 expert, u32 experts, RowTile* til
 
     u32 lower = 0, own = 0;
     scan([&](u32, u32 found) {
-        lower += count_bits(ballot(found < expert));
-        own += count_bits(ballot(found == expert));
+        lower += count_bits(wave_vote(found < expert));
+        own += count_bits(wave_vote(found == expert));
     });
     if (lane_id() == 0) store(&counts[wave], Vec<u32, 2>{lower, own});
     barrier();
@@ -45,7 +45,7 @@ DEVICE void sort_pairs(const Pairs& pairs, u32 expert, u32 experts, RowTile* til
 
     if (own)
         scan([&](u32 index, u32 found) {
-            const u32 matches = ballot(found == expert);
+            const u32 matches = wave_vote(found == expert);
             if (found == expert) pairs.place(index, row + count_lower_lanes(matches));
             row += count_bits(matches);
         });

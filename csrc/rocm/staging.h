@@ -57,10 +57,10 @@ struct Stager {
     }
 
     DEVICE void fetch(u32 k) {
-        const u8* chunk_steps = reinterpret_cast<const u8*>(input.steps + k / BLOCK);
+        const u8* all_steps = reinterpret_cast<const u8*>(input.steps);
         UNROLL for (int i = 0; i < PIECES; ++i) {
-            values[i] = load<u32, 4>(input.values + k * VALUE_BYTES + value_at[i]);
-            if (RESCALE || (INT8 && i == 0)) steps[i] = *reinterpret_cast<const float*>(chunk_steps + step_at[i]);
+            values[i] = load<u32, 4>(input.values + (value_at[i] + k * VALUE_BYTES));
+            if (RESCALE || (INT8 && i == 0)) steps[i] = *reinterpret_cast<const float*>(all_steps + (step_at[i] + k / BLOCK * 4));
         }
     }
 

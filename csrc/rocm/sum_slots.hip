@@ -7,7 +7,7 @@ KERNEL(THREADS) sum_slots(const float* __restrict__ slots, u8* __restrict__ y, R
                           u32 columns, u32 slot_columns, u32 y_columns) {
     const u32 token = group_x(), column = (group_y() * THREADS + thread_id()) * 4;
     static_assert(TOP_K <= WAVE);
-    const u32 present = ballot(ROUTING.expert_of(token * TOP_K + smaller<u32>(lane_id(), TOP_K - 1)) != NO_EXPERT);
+    const u32 present = wave_vote(ROUTING.expert_of(token * TOP_K + smaller<u32>(lane_id(), TOP_K - 1)) != NO_EXPERT);
     if (column >= columns) return;
 
     Vec<float, 4> partials[TOP_K] = {}, total = {};

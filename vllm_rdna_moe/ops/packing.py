@@ -20,11 +20,11 @@ class PackedExperts:
 
     w13: Tensor = field(repr=False)
     w2: Tensor = field(repr=False)
-    shape: LayerShape
-    shape_text: str = field(init=False, repr=False)  # Made here, because torch.compile cannot trace the making.
+    shape_text: str
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "shape_text", self.shape.to_text())
+    @property
+    def shape(self) -> LayerShape:
+        return LayerShape.from_text(self.shape_text)
 
     @property
     def nbytes(self) -> int:
@@ -90,7 +90,7 @@ def pack_experts(
     zeros, biases = (w13_zeros is not None, w2_zeros is not None), (w13_bias is not None, w2_bias is not None)
     shape = layer_shape(hidden, intermediate, settled, groups, zeros, biases)
     interleave = settled.gated and not settled.interleaved
-    return PackedExperts(_pack(gate_up, shape.gate_up, interleave), _pack(down, shape.down, False), shape)
+    return PackedExperts(_pack(gate_up, shape.gate_up, interleave), _pack(down, shape.down, False), shape.to_text())
 
 
 def _group(name: str, value: int) -> int:
