@@ -12,7 +12,7 @@ from vllm_rdna_moe.emulator import Options, Program, Region
 
 _FLAGS = (
     *("-x", "hip", "-std=c++17", "-O3", "-ffp-contract=off", "-mcode-object-version=5"),
-    *("--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc"),
+    *("--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc", "-w"),
 )
 PRELUDE = """
 using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned; using u64 = unsigned long;
