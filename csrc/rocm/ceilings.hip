@@ -13,14 +13,15 @@ KERNEL(THREADS) read_ceiling(const u8* __restrict__ memory, u32* __restrict__ ou
 }
 
 // Each thread takes rounds * CHAINS * DEPTH steps, on operands that differ by lane and that the compiler cannot know.
+// Neighbouring chains read different registers, as a dual-issue pair on RDNA3 and RDNA4 must.
 template <class Sum, class Step>
 DEVICE void repeat(const u32* operands, Sum* out, int rounds, Step step) {
-    const auto mine = load<u32, 2>(operands + 2 * thread_id());
+    const auto mine = load<u32, 4>(operands + 4 * thread_id());
     Sum sums[CHAINS];
     UNROLL for (int c = 0; c < CHAINS; ++c) sums[c] = Sum(c);
     NO_UNROLL for (int round = 0; round < rounds; ++round)
         UNROLL for (int d = 0; d < DEPTH; ++d)
-            UNROLL for (int c = 0; c < CHAINS; ++c) sums[c] = step(mine[0], mine[1], sums[c]);
+            UNROLL for (int c = 0; c < CHAINS; ++c) sums[c] = step(mine[c % 2], mine[2 + c % 2], sums[c]);
     UNROLL for (int c = 1; c < CHAINS; ++c) sums[0] += sums[c];
     out[group_x() * THREADS + thread_id()] = sums[0];
 }

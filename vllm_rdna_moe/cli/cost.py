@@ -43,8 +43,9 @@ def cost(
     matrix = options.name("--prefill", prefill, _PREFILLS) == "matrix" if prefill else card.has_matrix_unit
     if matrix and not card.has_matrix_unit:
         raise typer.BadParameter(f"{card.name} has no matrix instructions", param_hint="--prefill")
-    if gemm_ops and (layer.dtype != "float16" or prefill):
-        raise typer.BadParameter("the ops take float16, and choose their own prefill", param_hint="--gemm-ops")
+    if gemm_ops and (layer.dtype != "float16" or layer.intermediate % layer.w2_group or prefill):
+        reason = "the ops take float16 and whole groups, and choose their own prefill"
+        raise typer.BadParameter(reason, param_hint="--gemm-ops")
 
     from ..measure import cost as instrument
     from ..measure.cost_report import render

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,15 +11,13 @@ from statistics import fmean
 
 import torch
 
-from .. import __version__, reference
+from .. import __version__
 from ..runtime import device_for
 from . import ceilings, rotation, timing, workload
 from .arms import ARMS
 from .contenders import Contenders, Forward
 from .layer import Layer
 from .results import Cell, Results
-
-_CHECKED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -29,10 +26,6 @@ class Request:
     sizes: Sequence[int]
     routings: Sequence[str]
     arms: Sequence[str]
-
-
-class WrongOutput(Exception):
-    """An arm disagrees with the reference."""
 
 
 def start(request: Request, where: torch.device) -> Results:
@@ -118,7 +111,7 @@ def _compare(
 ) -> dict[str, Cell]:
     """Capture a round of calls for each arm, check what the graph itself computes, and time those that are right."""
     last = calls[-1]
-    rows = torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_ROWS), device=x.device).round().long()
+    rows = workload.rows_to_check(contenders.layer, last.topk_ids)
     expected = contenders.expected(x[rows], last.topk_weights[rows], last.topk_ids[rows])
 
     def one(copies: list[Forward], call: rotation.Call) -> torch.Tensor:
@@ -135,7 +128,7 @@ def _compare(
             scratch = timing.scratch_bytes(functools.partial(one, copies, calls[0]))
             graph = timing.Graph(functools.partial(whole_round, copies))
             graph.replay()
-            row_error = _check(arm, graph.output[rows], expected)
+            row_error = workload.check(ARMS[arm], graph.output[rows], expected)
         except Exception as error:
             found[arm] = replace(blank, arm=arm, problem=_reason(error))
         else:
@@ -143,16 +136,6 @@ def _compare(
     for arm, samples in zip(graphs, timing.replay_times(list(graphs.values())), strict=True):
         found[arm] = replace(found[arm], samples_us=[round(sample / len(calls), 3) for sample in samples])
     return found
-
-
-def _check(name: str, y: torch.Tensor, expected: torch.Tensor) -> float:
-    """Our arms are held to their own bounds, and peers to the loosest of them."""
-    arm = ARMS[name]
-    bound = reference.tolerance(y.dtype, arm.ours and not arm.cas, arm.int8 or not arm.ours)
-    worst = float(reference.row_errors(y, expected).max())
-    if math.isnan(worst) or worst > bound:
-        raise WrongOutput(f"a row is {worst:.1e} from the reference, and {bound:.0e} is allowed")
-    return worst
 
 
 def _reason(error: Exception) -> str:

@@ -43,7 +43,7 @@ def _read_gb_per_s(where: torch.device) -> float:
 
 def _tera_operations(where: torch.device, instruction: str) -> float:
     groups = _GROUPS_A_UNIT * torch.cuda.get_device_properties(where).multi_processor_count
-    operands = torch.randn(THREADS, 4, device=where).half()  # Ordinary numbers, whether read as fp16, fp32 or int8.
+    operands = torch.randn(THREADS, 8, device=where).half()  # Ordinary numbers, whether read as fp16, fp32 or int8.
     arguments: Arguments = {"operands": operands, "out": torch.empty(groups * THREADS, device=where), "rounds": ROUNDS}
     operations = groups * THREADS * ROUNDS * CHAINS * DEPTH * _OPERATIONS[instruction]
     return operations / _best_us(lambda: device_for(where).launch(KERNELS[instruction], (groups,), arguments)) / 1e6

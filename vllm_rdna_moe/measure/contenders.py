@@ -19,7 +19,7 @@ class Contenders:
     def __init__(self, layer: Layer, copies: int, where: torch.device) -> None:
         self.weights = workload.weights(layer, where)
         self.expert_map = workload.expert_map(layer, where)
-        self._layer, self._copies = layer, copies
+        self.layer, self._copies = layer, copies
 
     def forwards(self, arm: str) -> list[Forward]:
         """Return the arm once for each copy of the weights. All copies hold the same values."""
@@ -43,7 +43,7 @@ class Contenders:
     def _peer(self, name: str) -> list[Forward]:
         from ..plugin import peers
 
-        layer, weights = self._layer, self.weights
+        layer, weights = self.layer, self.weights
         w13_group, w2_group = (layer.hidden, layer.intermediate) if layer.group == -1 else (layer.group, layer.w2_group)
         experts = peers.Experts(
             peers.Matrix(weights.w13, weights.w13_scales, weights.w13_zeros, w13_group),

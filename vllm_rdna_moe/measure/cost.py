@@ -77,7 +77,7 @@ def count(layer: Layer, tokens: int, routing: str, arm: Arm, target: Target, gem
 
 def _weight_loads(trace: list[Launch]) -> dict[str, float | None]:
     """Codes should come 16 bytes a lane in whole lines. Scales and zero points are what the narrower loads fetch."""
-    weights = [traffic for launch in trace if (traffic := launch.counts.regions.get(launch_cost.WEIGHTS))]
+    weights = [traffic for launch in trace for traffic in launch_cost.weight_traffic(launch)]
     wide_bytes = sum(traffic.bytes_by_width.get(_WIDE, 0) for traffic in weights)
     wide_lines = sum(traffic.lines_by_width.get(_WIDE, 0) for traffic in weights)
     return {

@@ -4,12 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 
-from ..emulator import KernelInfo
+from ..emulator import KernelInfo, Traffic
 from ..emulator.counts import LINE_BYTES
 from ..runtime import Launch, assembly
 from ..targets import Target
 
-WEIGHTS = "weights"  # What every kernel calls its packed weights.
+_WEIGHTS = ("weights", "scales", "zeros")  # The kernels' parameters. Packed experts have all three in the first.
 
 # Radeon PRO V620, as published in leapdragon/vllm-rdna2-recipe and opengfx1030/vllm-rdna. Not measured by us.
 _MEMORY_BYTES_A_US = 506e3
@@ -56,15 +56,15 @@ class LaunchCost:
 
 def of_launch(launch: Launch, target: Target) -> LaunchCost:
     counts, info = launch.counts, launch.info
-    weights = counts.regions.get(WEIGHTS)
-    weight_bytes = weights.bytes_loaded if weights else 0
+    weights = weight_traffic(launch)
+    weight_bytes = sum(traffic.bytes_loaded for traffic in weights)
     bound_us, bound_by = _v620_bound(launch) if target.name == "gfx1030" else (None, None)
     return LaunchCost(
         kernel=launch.kernel.name,
         grid=launch.grid,
         threads=launch.kernel.threads,
         workgroups=counts.workgroups,
-        workgroups_with_work=weights.workgroups if weights else None,
+        workgroups_with_work=max((traffic.workgroups for traffic in weights), default=None),
         vgprs=info.vgprs,
         lds_bytes=info.lds_bytes,
         spills=info.spills,
@@ -85,6 +85,10 @@ def of_launch(launch: Launch, target: Target) -> LaunchCost:
     )
 
 
+def weight_traffic(launch: Launch) -> list[Traffic]:
+    return [traffic for name, traffic in launch.counts.regions.items() if name in _WEIGHTS]
+
+
 def waves_per_simd(info: KernelInfo, threads: int, target: Target) -> float:
     """Return the waves that a SIMD holds on average, when as many whole workgroups are resident as fit."""
     registers, step = (1536, 24) if target.name in _LARGE_REGISTER_FILE else (1024, 16)
@@ -97,9 +101,8 @@ def waves_per_simd(info: KernelInfo, threads: int, target: Target) -> float:
 def _v620_bound(launch: Launch) -> tuple[float, str]:
     """Each line of weights comes from memory once. Other lines need only the cache, as far as it holds them."""
     counts = launch.counts
-    touched = {name: traffic.distinct_lines * LINE_BYTES for name, traffic in counts.regions.items()}
-    weights = touched.pop(WEIGHTS, 0)
-    others = sum(touched.values())
+    weights = sum(traffic.distinct_lines for traffic in weight_traffic(launch)) * LINE_BYTES
+    others = sum(traffic.distinct_lines for traffic in counts.regions.values()) * LINE_BYTES - weights
     dots = [count / rate for opcode, count in counts.opcodes.items() if (rate := _DOTS_A_US.get(opcode[:6]))]
     limits = {
         "memory": (weights + max(0, others - _CACHE_BYTES)) / _MEMORY_BYTES_A_US,

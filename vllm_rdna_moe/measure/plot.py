@@ -40,7 +40,8 @@ def plot(results: Results, path: Path) -> None:
 
 
 def _panel(axes: Axes, results: Results, model: str, routing: str) -> None:
-    timed, floor = results.timed(), {}
+    timed = results.timed()
+    floor: dict[int, float] = {}
     for arm in results.arms():
         cells = [cell for tokens in results.sizes() if (cell := timed.get((model, routing, tokens, arm)))]
         if cells:

@@ -62,6 +62,6 @@ def scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
     """Run `call`, and return the most memory that it held at once besides its output."""
     torch.cuda.reset_peak_memory_stats()
     output = call()
-    peak, with_output = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    memory = torch.cuda.memory_stats()
     del output
-    return peak - with_output
+    return memory["requested_bytes.all.peak"] - memory["requested_bytes.all.current"]

@@ -1,0 +1,165 @@
+"""`rdna-moe bench`, with real kernels on the emulator and a mock clock."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.measure.command import invoke
+from vllm_rdna_moe import ops, plugin
+from vllm_rdna_moe.cli.bench import bench
+from vllm_rdna_moe.measure import ceilings, layer, results, rotation, timing
+from vllm_rdna_moe.measure.contenders import Contenders
+from vllm_rdna_moe.runtime import emulation
+
+CPU = torch.device("cpu")
+on_the_emulator = pytest.mark.skipif(torch.cuda.is_available(), reason="stands in for a GPU")
+
+
+@pytest.fixture
+def no_vllm(monkeypatch):
+    monkeypatch.delattr(plugin, "peers", raising=False)
+    monkeypatch.delitem(sys.modules, "vllm_rdna_moe.plugin.peers", raising=False)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+
+
+def run(tmp_path, *arguments):
+    path = tmp_path / "new folder" / "out.json"
+    return invoke(bench, "--model", "tiny-ep", "--routing", "uniform", *arguments, "-o", path), path
+
+
+@on_the_emulator
+def test_a_whole_run_without_vllm(pretend_gpu, no_vllm, tmp_path):
+    with emulation() as trace:
+        outcome, path = run(tmp_path, "--model", "TINY", "--tokens", "20, 1", "--routing", "skewed")
+    assert outcome.exit_code == 0, outcome.output
+    found = results.load(path)
+    assert found.complete and found.device == "emulated gfx1030"
+    assert len(found.cells) == 2 * 2 * 2 * 5 and len(found.timed()) == 2 * 2 * 2 * 4
+    for cell in found.timed().values():
+        assert cell.samples_us == [round(600 / cell.calls, 3)] * 9
+        assert cell.scratch_bytes == 2000
+        assert (cell.row_error > 2e-3) == cell.arm.startswith("w4a8")
+    one_token = found.timed()["tiny", "uniform", 1, "w4a16"]
+    assert (one_token.calls, one_token.operations) == (4, 2 * 2 * 3 * 256 * 128)
+    assert one_token.weight_bytes == 2 * (3 * 256 * 128 // 2 + 2 * 768)
+    assert any(launch.counts.cas_attempts for launch in trace)
+
+    assert "triton (tiny-ep, tiny; tokens 1, 20): vllm is not installed" in outcome.stdout
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    assert invoke(bench, "--show", path).stdout == outcome.stdout
+
+
+@on_the_emulator
+def test_a_wrong_arm_of_ours_is_not_timed_and_fails_the_run(pretend_gpu, tmp_path, monkeypatch):
+    def off_with_cas(*arguments, run_experts=ops.run_experts):
+        return run_experts(*arguments) * (1 if arguments[-1].fp32_accum else 1.01)
+
+    monkeypatch.setattr(ops, "run_experts", off_with_cas)
+    outcome, path = run(tmp_path, "--tokens", 1, "--arms", "w4a16,w4a16-cas,w4a16-matrix")
+    assert "w4a16-cas, w4a16-matrix could not be timed" in str(outcome.exception)
+    right, wrong, absent = results.load(path).cells
+    assert right.samples_us and not wrong.samples_us
+    assert "from the reference, where 3e-03 is allowed" in wrong.problem
+    assert absent.problem == "this card has no matrix instructions"
+
+
+@on_the_emulator
+def test_a_failing_peer_is_reported_and_the_rest_go_on(pretend_gpu, no_vllm, tmp_path, monkeypatch):
+    def peer(contenders, name):
+        def forward(x, topk_weights, topk_ids):
+            if name == "marlin" and len(x) == 2:
+                raise RuntimeError("no kernel image [/bold]\nand a long explanation")
+            return contenders.expected(x, topk_weights, topk_ids).half() * (torch.nan if name == "triton" else 1)
+
+        return [forward] * 2
+
+    monkeypatch.setattr(Contenders, "_peer", peer)
+    outcome, path = run(tmp_path, "--tokens", "1,2", "--arms", "w4a16,triton,marlin")
+    assert outcome.exit_code == 0
+    assert [key[2:] for key in results.load(path).timed()] == [(1, "w4a16"), (1, "marlin"), (2, "w4a16")]
+    assert "marlin (tiny-ep; tokens 2): RuntimeError: no kernel image [/bold]\n" in outcome.stdout
+    assert "triton (tiny-ep; tokens 1, 2): WrongOutput: a row is inf" in outcome.stdout
+
+
+@on_the_emulator
+def test_an_interrupted_run_keeps_its_cells(pretend_gpu, tmp_path, monkeypatch):
+    def interrupted(layer, tokens, *rest, calls=rotation.calls):
+        if tokens == 2:
+            raise KeyboardInterrupt
+        return calls(layer, tokens, *rest)
+
+    monkeypatch.setattr(rotation, "calls", interrupted)
+    outcome, path = run(tmp_path, "--tokens", "1,2", "--arms", "w4a16")
+    assert outcome.exit_code != 0 and "an unfinished run" in outcome.stdout
+    assert [cell.tokens for cell in results.load(path).cells] == [1]
+
+
+@on_the_emulator
+@pytest.mark.parametrize("target", ["gfx1030", "gfx1100", "gfx1201"])
+def test_the_ceilings_claim_the_work_that_their_kernels_execute(pretend_gpu, target):
+    with emulation(target) as trace:
+        found = ceilings.measure(CPU)
+    counts = {launch.kernel.name: launch.counts for launch in trace}
+    us = 600 / 4
+    assert found.read_gb_per_s * 1e3 * us == pytest.approx(
+        counts["read_ceiling"].regions["memory"].distinct_lines * 128, rel=1e-3
+    )
+    assert found.float_tflops * 1e6 * us == pytest.approx(counts["dot2_ceiling"].dots * 32 * 4)
+    assert found.dot4_tops * 1e6 * us == pytest.approx(counts["dot4_ceiling"].dots * 32 * 8)
+    assert found.launch_us == pytest.approx(600 / sum(launch.kernel.name == "launch_ceiling" for launch in trace))
+
+
+def test_graphs_take_turns_and_a_slow_one_takes_fewer(pretend_gpu):
+    graphs = []
+    for pretend_gpu.replay_us in (500, 60_000):
+        graphs.append(timing.Graph(SimpleNamespace))
+    assert timing.replay_times(graphs) == [[500] * 9, [60_000] * 3]
+
+
+@pytest.mark.parametrize("routing", layer.ROUTINGS)
+@pytest.mark.parametrize("tokens", [1, 12, 512])
+@pytest.mark.parametrize("model", ["flash-next-ep4", "mixtral-8x7b"])
+def test_a_round_reads_far_more_than_a_cache_holds_and_no_expert_twice(model, tokens, routing):
+    shape = layer.of_preset(model)
+    calls = rotation.calls(shape, tokens, routing, CPU)
+    read = [(call.copy, id_) for call in calls for id_ in call.topk_ids.unique().tolist() if id_ < shape.experts]
+    assert len(read) == len(set(read)) == sum(call.touched for call in calls)
+    assert len(read) * shape.expert_bytes >= 4 * 128 * 2**20
+    assert all(len(set(row)) == shape.top_k for call in calls for row in call.topk_ids.tolist())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "qwen"], "'qwen' is not one of flash-next-ep4"),
+        (["--tokens", "1,x"], "'x' is not a number from 1 to 65536"),
+        (["--tokens", "65537"], "is not a number from 1 to 65536"),
+        (["--tokens", ","], "the list is empty"),
+        (["--arms", "fast"], "'fast' is not one of w4a16"),
+        (["--group", "48"], "multiple of 32"),
+        (["--tp", "3"], "TP 3 does not split flash-next-ep4"),
+        (["--dtype", "float32"], "not one of float16, bfloat16"),
+        (["-o", "plot.png"], "must name a JSON file"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, message):
+    outcome = invoke(bench, *arguments)
+    assert outcome.exit_code == 2 and message in outcome.output
+
+
+@on_the_emulator
+def test_without_a_gpu_it_points_to_cost():
+    assert "rdna-moe cost" in str(invoke(bench).exception)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu(tmp_path):
+    path = tmp_path / "out.json"
+    outcome = invoke(bench, "--model", "qwen3-30b", "--tokens", "1,64", "--arms", "w4a16", "-o", path)
+    assert outcome.exit_code == 0, outcome.output
+    cells = json.loads(path.read_text())["cells"]
+    assert len(cells) == 4 and all(cell["time_us"] > 0 and cell["row_error"] < 1e-3 for cell in cells)

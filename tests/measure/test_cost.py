@@ -1,0 +1,119 @@
+"""`rdna-moe cost`."""
+
+import json
+import re
+
+import pytest
+
+from tests.measure.command import invoke
+from vllm_rdna_moe import emulator, ops, targets
+from vllm_rdna_moe.cli.cost import cost
+from vllm_rdna_moe.measure import launch_cost, layer, workload
+from vllm_rdna_moe.measure.arms import ARMS
+from vllm_rdna_moe.runtime import assembly
+
+pytest.importorskip("ziglang")
+pytestmark = pytest.mark.usefixtures("tiny_presets")
+TINY_WEIGHTS = 3 * 256 * 128
+
+
+def counted(*arguments):
+    outcome = invoke(cost, "--json", *arguments)
+    assert outcome.exit_code == 0, outcome.output
+    return json.loads(outcome.stdout)
+
+
+def executed(found, prefix):
+    return sum(count for opcode, count in found["opcodes"].items() if opcode.startswith(prefix))
+
+
+def test_one_token_of_a_real_model():
+    found = counted("--model", "qwen3-30b", "--tokens", 1)
+    weights = 8 * 3 * 2048 * 768
+    assert (found["format"], found["version"], found["launches"], found["pairs"]) == ("rdna-moe cost", 1, 2, 8)
+    assert found["valu_per_weight"] == found["valu_per_touched_weight"] == executed(found, "v_") * 32 / weights
+    assert found["dots_per_lds"] == executed(found, "v_dot") / executed(found, "ds_")
+    assert 1 <= found["weight_reads"] < 1.1 and found["wide_load_line_use"] == 1
+    floor = weights * (1 / 2 + 2 / 128) / 506e3 + 2 * 2.84
+    assert floor <= found["v620_lower_bound_us"] < 1.1 * floor
+
+
+@pytest.mark.parametrize(("int8", "dot", "weights_a_lane"), [([], "v_dot2", 2), (["--int8"], "v_dot4", 4)])
+@pytest.mark.parametrize("how", [[], ["--gemm-ops"]])
+def test_prefill_is_counted_against_the_unpadded_problem(int8, dot, weights_a_lane, how):
+    found = counted("--model", "tiny-ep", "--tokens", 20, *int8, *how)
+    assert found["experts_touched"] == 4 < found["pairs"] < 40
+    needed = found["pairs"] * TINY_WEIGHTS / weights_a_lane / 32
+    assert needed <= executed(found, dot)
+    assert found["dot_share"] == pytest.approx(needed / executed(found, "v_"))
+    assert found["valu_per_touched_weight"] == pytest.approx(executed(found, "v_") * 32 / (4 * TINY_WEIGHTS))
+    assert found["weight_reads"] >= 1 and found["wmma_padding"] is None
+    assert found["scratch_bytes"] >= found["pairs"] * 128
+
+
+def test_the_target_and_the_prefill_path_are_chosen():
+    common = ("--model", "tiny", "--tokens", 20, "--target", "GFX1100")
+    matrix, dot = counted(*common), counted(*common, "--prefill", "dot")
+    needed = 40 * TINY_WEIGHTS / 16**3
+    assert matrix["wmma_padding"] == pytest.approx(1 - needed / executed(matrix, "v_wmma"))
+    assert matrix["valu_per_useful_wmma"] == pytest.approx(matrix["valu"] / needed)
+    assert matrix["dot_share"] is matrix["v620_lower_bound_us"] is dot["wmma_padding"] is None
+    assert dot["dot_share"] > 0
+
+
+def test_the_format_and_the_epilogue_are_chosen():
+    found = counted("--model", "tiny", "--cas", "--dtype", "bf16", "--zero-points", "--tp", 2, "--routing", "skewed")
+    assert found["per_launch"][-1]["cas_attempts"] >= 2 * 256 / 4
+    assert found["layer"] | {"intermediate": 64, "w2_group": 64, "dtype": "bfloat16"} == found["layer"]
+    assert found["row_error"] > 1e-3
+
+
+def test_the_text_says_that_nothing_is_timed():
+    text = invoke(cost, "--model", "tiny").stdout
+    assert text.startswith("Counted on the emulator as gfx1030, not timed")
+    assert re.search(r"v620_lower_bound_us +[\d.]+ +a bound", text)
+    assert re.search(r"^launches +2$", text, re.MULTILINE)
+
+
+def test_a_wrong_layer_has_no_cost(monkeypatch):
+    monkeypatch.setattr(ops, "run_experts", lambda *arguments, run=ops.run_experts: run(*arguments) * 1.01)
+    outcome = invoke(cost, "--model", "tiny")
+    assert "output is wrong" in str(outcome.exception) and not outcome.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--tokens", "0"], "from 1 to 65536"),
+        (["--target", "gfx942"], "not one of gfx1030"),
+        (["--prefill", "matrix"], "gfx1030 has no matrix instructions"),
+        (["--gemm-ops", "--model", "gemma-4-26b"], "whole groups"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, message):
+    outcome = invoke(cost, *arguments)
+    assert outcome.exit_code == 2 and message in outcome.output
+
+
+@pytest.mark.parametrize(("target", "arm"), [("gfx1030", "w4a16"), ("gfx1100", "w4a16-matrix")])
+def test_waves_never_exceed_the_compilers_occupancy(target, arm):
+    target = targets.radeon(target)
+    for kernel in set(workload.kernels(layer.of_preset("tiny"), ARMS[arm], [20], target)):
+        text = assembly(kernel, target)
+        waves = launch_cost.waves_per_simd(emulator.Program(text).kernels[kernel.name], kernel.threads, target)
+        occupancy = int(re.search(r"; Occupancy: (\d+)", text)[1])
+        assert occupancy - kernel.threads / 32 / 4 <= waves <= occupancy  # Less at most one workgroup.
+
+
+def test_lines_are_placed_in_their_innermost_loop():
+    placed = [
+        (None, "; %bb.0:"),
+        ("BB0_1", ".LBB0_1:      ; =>This Loop Header: Depth=1"),
+        ("BB0_1", "              ;     Child Loop BB0_2 Depth 2"),
+        (None, ".LBB0_2:      ;   Parent Loop BB0_1 Depth=1"),
+        ("BB0_2", "              ; =>  This Inner Loop Header: Depth=2"),
+        ("BB0_2", "\tds_read_b128 v[0:3], v4"),
+        ("BB0_1", "; %bb.3:      ;   in Loop: Header=BB0_1 Depth=1"),
+        (None, ".LBB0_4:"),
+    ]
+    assert launch_cost.innermost_loops("\n".join(line for _, line in placed)) == [loop for loop, _ in placed]

@@ -1,0 +1,68 @@
+"""Saved results, and what is worked out from them. The sample's figures are made up."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.measure.command import invoke
+from vllm_rdna_moe.cli.bench import bench
+from vllm_rdna_moe.measure import results, summary
+
+SAMPLE = Path(__file__).with_name("bench-v1.json")
+
+
+def test_version_1_opens_whole(tmp_path):
+    results.save(results.load(SAMPLE), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAMPLE.read_text())
+
+
+def test_shares_of_the_ceilings():
+    found = results.load(SAMPLE)
+    cell = found.timed()["qwen3-30b", "uniform", 1, "w4a16"]
+    assert cell.time_us == 10
+    assert cell.bandwidth_share(found.ceilings) == pytest.approx((5e6 / 10e-6) / 1000e9)
+    assert cell.arithmetic_share(found.ceilings) == pytest.approx((1e7 / 10e-6) / 100e12)
+
+
+def test_a_mean_needs_every_model():
+    found = results.load(SAMPLE)
+    assert summary.speedup(found, "uniform", 1, "w4a16", "triton") == pytest.approx(4)  # Of 2 and 8.
+    assert summary.speedup(found, "uniform", 16, "w4a16", "triton") is None
+
+
+def test_the_report_shows_losses_and_gaps(tmp_path):
+    outcome = invoke(bench, "--show", shutil.copy(SAMPLE, tmp_path))
+    lines = [" ".join(line.split()) for line in outcome.stdout.splitlines()]
+    assert "1 10.0 50%b 10.0 50%b 20.0 25%b" in lines
+    assert "16 40.0 64%a 40.0 64%a -" in lines
+    assert "1 4.00x" in lines
+    assert "w4a16 1.038x 1.250x qwen3-30b, uniform, 8 tokens" in lines
+    assert [line for line in lines if "tokens take" in line] == [
+        "w4a16, qwen3-30b, uniform: 8 tokens take 50.0 us, 16 take 40.0"
+    ]
+    assert "triton (qwen3-30b; tokens 16): RuntimeError: out of memory" in lines
+    assert (tmp_path / "bench-v1.png").stat().st_size
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same(tmp_path, encoding):
+    (tmp_path / "saved.json").write_text(SAMPLE.read_text(), encoding=encoding, newline="\r\n")
+    assert results.load(tmp_path / "saved.json") == results.load(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, but this release reads up to 1"),
+        (lambda text: text.replace("rdna-moe bench", "rdna-moe ab"), "not written by rdna-moe bench"),
+        (lambda text: "[]", "not written by rdna-moe bench"),
+        (lambda text: text[:500], "is not JSON"),
+        (lambda text: text.replace('"ceilings"', '"floors"'), "damaged: KeyError"),
+        (lambda text: text.replace("1000.0", '"fast"'), "damaged: TypeError"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(tmp_path, edit, message):
+    (tmp_path / "bad.json").write_text(edit(SAMPLE.read_text()))
+    assert message in str(invoke(bench, "--show", tmp_path / "bad.json").exception)

@@ -1,0 +1,82 @@
+"""The seeded inputs that both instruments run, and the check of what comes out."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .. import ops, plan, reference, shapes, synthetic
+from ..activation import activation
+from ..kernel import Kernel
+from ..targets import Target
+from .arms import Arm
+from .layer import Layer
+
+_CHECKED_ROWS = 8
+
+
+class WrongOutput(Exception):
+    """An arm disagrees with the reference."""
+
+
+def weights(layer: Layer, where: torch.device) -> reference.Weights:
+    return synthetic.weights(
+        *(layer.experts, layer.hidden, layer.intermediate, layer.group),
+        zeros=layer.zero_points,
+        activation=layer.activation,
+        w2_group_size=layer.w2_group,
+        dtype=getattr(torch, layer.dtype),
+        device=where,
+    )
+
+
+def activations(layer: Layer, tokens: int, where: torch.device) -> Tensor:
+    generator = torch.Generator(where).manual_seed(1)
+    return torch.randn(tokens, layer.hidden, generator=generator, dtype=getattr(torch, layer.dtype), device=where)
+
+
+def routing(layer: Layer, tokens: int, kind: str, seed: int) -> tuple[Tensor, Tensor]:
+    """Return `topk_weights` and `topk_ids`, on the CPU. The local experts are the first ones."""
+    return synthetic.routing(
+        tokens, layer.top_k, layer.global_experts, layer.experts, skewed=kind == "skewed", seed=seed
+    )
+
+
+def expert_map(layer: Layer, where: torch.device) -> Tensor | None:
+    return synthetic.expert_map(layer.experts, layer.global_experts, device=where)
+
+
+def mode(arm: Arm) -> ops.Mode:
+    """An arm means the same whatever the environment says."""
+    return ops.Mode(fp32_accum=not arm.cas, int8="always" if arm.int8 else "never", matrix=arm.matrix)
+
+
+def plans(layer: Layer, arm: Arm, tokens: int, target: Target) -> list[plan.Plan]:
+    """Return the plans of a call, which runs in several passes if it is large."""
+    groups, zeros = (layer.group, layer.w2_group), (layer.zero_points, layer.zero_points)
+    shape = shapes.layer_shape(layer.hidden, layer.intermediate, activation(layer.activation), groups, zeros)
+
+    def call(tokens: int) -> plan.Call:
+        return plan.Call(tokens, layer.top_k, layer.experts, layer.global_experts, layer.dtype == "bfloat16")
+
+    size = plan.tokens_per_pass(shape, call(tokens))
+    return [plan.plan(shape, call(min(size, tokens - start)), mode(arm), target) for start in range(0, tokens, size)]
+
+
+def kernels(layer: Layer, arm: Arm, sizes: Iterable[int], target: Target) -> list[Kernel]:
+    return [kernel for tokens in sizes for each in plans(layer, arm, tokens, target) for kernel in each.kernels]
+
+
+def rows_to_check(layer: Layer, topk_ids: Tensor) -> Tensor:
+    """Return a few rows from first to last, of those that have a local expert."""
+    rows = (topk_ids < layer.experts).any(dim=1).nonzero()[:, 0]
+    return rows[torch.linspace(0, len(rows) - 1, min(len(rows), _CHECKED_ROWS), device=rows.device).round().long()]
+
+
+def check(arm: Arm, y: Tensor, expected: Tensor) -> float:
+    """Return the worst row's error. Our arms are held to their own bounds, and peers to the loosest of them."""
+    bound = reference.tolerance(y.dtype, fp32_accum=not arm.cas, int8=arm.int8 or not arm.ours)
+    worst = reference.row_errors(y, expected).max().item()
+    if not worst <= bound:
+        raise WrongOutput(f"a row is {worst:.1e} from the reference, where {bound:.0e} is allowed")
+    return worst
