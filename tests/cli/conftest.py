@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[2]
 
 # The real command, but for the list of cards, which would cost an import of torch.
 LAUNCHER = """
-import os, sys, vllm_rdna_moe_command
+import os, signal, sys, vllm_rdna_moe_command
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background inherits SIG_IGN.
 if sys.argv[1] in ("ab", "demo") and "FAKE_CARD" in os.environ:
     from vllm_rdna_moe.cli import machine
     def torch_build():

@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -49,7 +51,9 @@ def test_an_interrupted_run_keeps_its_cells_leaves_no_process_and_resumes(shell,
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.05)
     assert "another run is writing" in shell.run(*TWO_ARMS, **CARD).stderr
-    process.send_signal(how)
+    for _ in range(3):  # An impatient user.
+        process.send_signal(how)
+        time.sleep(0.02)
 
     assert shell.finish(process).returncode == 130
     assert shell.survivors() == []
@@ -136,3 +140,22 @@ def test_a_mistake_is_refused_in_one_line_before_anything_starts(shell, argument
     assert done.returncode == 1
     assert message in done.stderr and done.stderr.count("\n") == 1
     assert shell.started() == [] and not list(shell.folder.glob("ab-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.server
+def test_a_real_server_on_the_emulator(tmp_path):
+    from tools.make_checkpoint import write
+
+    write(tmp_path / "tiny")
+    recipe = "SERVE_MODEL=tiny\nSERVE_MAX_MODEL_LEN=128\nVLLM_RDNA_MOE_EMULATE=gfx1030\n"
+    (tmp_path / "tiny.env").write_text(recipe + "VLLM_WORKER_MULTIPROC_METHOD=fork\nOMP_NUM_THREADS=1\n")
+    command = [sys.executable, "-m", "vllm_rdna_moe_command", *SMALL, "--repeats", "2", "--waves", "1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "ab-tiny/results.json").read_text())
+    assert [cell["arm"] for cell in results["cells"]] == ["fp32", "cas", "w4a8", "w4a8", "cas", "fp32"]
+    for visit, kernels in zip(results["visits"], ["W4A16 group 32, fp32", "W4A16 group 32, CAS", "W4A8"], strict=False):
+        assert kernels in visit["kernels"]
+    assert "fp32 epilogue, self-check passed` | yes (4 passes)" in (tmp_path / "ab-tiny/report.md").read_text()

@@ -1,6 +1,7 @@
 """`rdna-moe doctor`: its judgement of machines that we describe, and the whole command on this one."""
 
 import json
+import logging
 import os
 import signal
 
@@ -103,7 +104,9 @@ def test_a_probe_that_crashes_is_an_error_and_no_crash_of_ours():
         machine.isolated(_crash)
 
 
-def test_a_model_is_judged_from_its_config(tmp_path):
+def test_a_model_is_judged_from_its_config(tmp_path, request):
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
+
     def judge(config):
         return trials.model(str(architectures.write(tmp_path, config)), 1)
 

@@ -59,7 +59,7 @@ def quantise(source: Path, folder: Path) -> None:
 
     weights = QuantizationArgs(num_bits=4, type="int", symmetric=True, strategy="group", group_size=_GROUP)
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     with safe_open(source / _WEIGHTS, "pt") as file, progress() as bar:
         for name in bar.track(file.keys(), description="Writing int4 experts with compressed-tensors"):
             tensors |= _convert(name, file.get_tensor(name).half(), scheme)

@@ -49,6 +49,7 @@ def _before_any_command(
 
 def run() -> None:
     """Run the command line, ending on one line for anything that the user can put right."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="rdna-moe")
     except (UserError, settings.SettingError, CompileError, OSError) as error:

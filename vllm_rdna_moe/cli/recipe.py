@@ -115,7 +115,7 @@ def _read(path: Path) -> Recipe:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
 
-    values = {}
+    values: dict[str, str] = {}
     for binding in parse_stream(io.StringIO(text, newline=None)):
         if binding.key is not None or binding.error:
             try:

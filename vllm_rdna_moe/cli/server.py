@@ -23,7 +23,7 @@ from .errors import UserError
 from .recipe import Launch
 
 _HOST = "127.0.0.1"
-_GRACE_SECONDS = 20
+_GRACE_SECONDS = 15
 _POLL_SECONDS = 0.1
 
 
@@ -46,10 +46,17 @@ def serve_command(launch: Launch) -> list[str]:
 
 
 def interrupt_on_termination() -> None:
-    """Treat `kill` and a closed terminal like Ctrl-C, so that children are stopped on the way out."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    """Treat `kill` and a closed terminal like Ctrl-C, and let no second signal cut the tidying up short."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in numbers:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, interrupt)
 
 
 @contextlib.contextmanager
@@ -66,7 +73,7 @@ def child(command: Sequence[str], environment: Mapping[str, str], log: Path) -> 
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_SECONDS)
-        finally:  # Also on a second Ctrl-C. vLLM's workers outlive a server that crashed, and keep the card's memory.
+        finally:  # vLLM's workers outlive a server that crashed, and keep the card's memory.
             _kill_session(process.pid)
             process.wait()
 

@@ -20,7 +20,7 @@ class Rdna2Platform(RocmPlatform):
     """gfx1030 to gfx1036."""
 
     @classmethod
-    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability:
+    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability:  # type: ignore[override]
         """Report 8.1 for gfx10.3, since vLLM takes any 10.x for Blackwell and picks tiles that overflow the LDS.
 
         No NVIDIA card has 8.1. It is enough for bf16 and for 4-bit weights, and too little for fp8.

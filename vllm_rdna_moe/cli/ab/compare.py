@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
@@ -57,16 +57,21 @@ def series(results: Results, arm: str, load: Load, measure: Measure) -> dict[int
     return {repeat: value for repeat, value in values.items() if value is not None}
 
 
+def mean(values: Collection[float]) -> float:
+    """Average geometrically, so that two arms' means differ as `difference` says. An acceptance rate can be 0."""
+    return statistics.geometric_mean(values) if all(values) else statistics.fmean(values)
+
+
 def difference(values: Mapping[int, float], baseline: Mapping[int, float]) -> Difference | None:
     """Compare repeat by repeat, which cancels drift and the prompts' luck: Student's t on the logs of the ratios."""
     logs = [math.log(value / baseline[repeat]) for repeat, value in values.items() if value and baseline.get(repeat)]
     if not logs:
         return None
-    mean = statistics.fmean(logs)
+    middle = statistics.fmean(logs)
     if len(logs) == 1:
-        return Difference(math.expm1(mean), None)
+        return Difference(math.expm1(middle), None)
     margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * statistics.stdev(logs) / math.sqrt(len(logs))
-    return Difference(math.expm1(mean), (math.expm1(mean - margin), math.expm1(mean + margin)))
+    return Difference(math.expm1(middle), (math.expm1(middle - margin), math.expm1(middle + margin)))
 
 
 def decode_measure(results: Results, load: Load, arms: Sequence[str]) -> Measure:

@@ -1,6 +1,5 @@
 """A comparison as a picture: a bar for each arm's mean, a dot for each repeat."""
 
-import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -23,7 +22,7 @@ def draw(results: Results, path: Path) -> None:
         for axes, measure in zip(row, measures, strict=True):
             for place, arm in enumerate(arms):
                 if values := list(compare.series(results, arm, load, measure).values()):
-                    axes.barh(place, statistics.fmean(values), color=f"C{place}", alpha=0.7)
+                    axes.barh(place, compare.mean(values), color=f"C{place}", alpha=0.7)
                     axes.plot(values, [place] * len(values), "k.")
             axes.set_title(str(load), fontsize="small")
             axes.set_xlabel(measure.title, fontsize="small")

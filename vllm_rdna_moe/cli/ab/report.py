@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -88,7 +87,7 @@ def _figure(results: Results, arm: str, load: Load, measure: Measure) -> str:
     values = compare.series(results, arm, load, measure).values()
     if not values:
         return ""
-    mean = statistics.fmean(values)
+    mean = compare.mean(values)
     figure = f"{mean:.{2 if mean < 10 else 1 if mean < 1000 else 0}f}"
     is_baseline = arm == results.setup.arms[0].name
     judged = "" if is_baseline else _judge(_against_baseline(results, arm, load, measure), measure)
@@ -120,8 +119,8 @@ def _method(results: Results) -> str:
     )
     requests = ", ".join(dict.fromkeys(f"{load.requests} at concurrency {load.concurrency}" for load in setup.loads))
     lines = [
-        f"Figures are means over up to {results.repeats} repeats of `vllm bench serve`, on random prompts with greedy "
-        f"sampling, after a warm-up. Requests in a cell: {requests}.",
+        f"Figures are geometric means over up to {results.repeats} repeats of `vllm bench serve`, on random prompts "
+        f"with greedy sampling, after a warm-up. Requests in a cell: {requests}.",
         f"Arms alternated. {servers}",
         f"Differences are from the first arm, repeat by repeat, with a {compare.CONFIDENCE:.0%} interval. One whose "
         "interval holds 0 is noise. Where arms are truly alike, about 1 in 20 still comes out faster or slower.",

@@ -31,9 +31,8 @@ def cards(torch: TorchBuild, driver_cards: Sequence[str], asked: Settings) -> It
         elif torch.cuda:
             yield Finding("warning", "card", f"{text}: left to stock vLLM", f"{ENABLED}=1 runs our kernels on it")
         else:
-            status = "warning" if radeons(torch) else "problem"
             fix = f"the kernels are built for {', '.join(targets.RADEONS)}"
-            yield Finding(status, "card", f"{text}: not supported, so it stays on stock vLLM", fix)
+            yield Finding("warning" if radeons(torch) else "problem", "card", f"{text}: not supported", fix)
     if len({card.architecture for card in torch.cards}) > 1:
         fix = "name the cards to use, all of one kind, in HIP_VISIBLE_DEVICES"
         yield Finding("warning", "card", "the cards differ, and vLLM takes all for the first one's kind", fix)
@@ -96,6 +95,6 @@ def triton(version: str | None, card: str) -> Iterator[Finding]:
             "problem", "triton", "is missing, and attention needs it", "install the one that your torch names"
         )
     elif radeon.is_rdna2(card) and release >= (3, 9):
-        status = "problem" if release == (3, 9) else "warning"
         text = f"{version}: release 3.9 refuses to compile for {card}, and vLLM's attention needs Triton"
-        yield Finding(status, "triton", text, "use Triton 3.6 to 3.8, for example: pip install --no-deps triton==3.8.0")
+        fix = "use Triton 3.6 to 3.8, for example: pip install --no-deps triton==3.8.0"
+        yield Finding("problem" if release == (3, 9) else "warning", "triton", text, fix)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import os
+import logging
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ def self_check(device_name: str, asked: Settings) -> Finding:
 def model(name: str, tensor_parallel: int) -> list[Finding]:
     """Say from config.json alone which expert layers would be taken."""
     config = _config(name)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    logging.disable(logging.WARNING)  # vLLM warns of every optional library that it lacks.
     from ...plugin.verdict import verdict
 
     judged = verdict(config, tensor_parallel)
