@@ -7,6 +7,7 @@ from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
 from .. import limits, targets
+from ..activation import Activation, activation
 from ..settings import ENABLED, SNAPSHOT
 from . import schemes
 from .encodings import CompressedWords
@@ -41,6 +42,23 @@ def decide(layer: Any, name: str, quant_config: Any, moe: Any) -> Shard:
     return shard
 
 
+def activation_of(moe: Any) -> Activation:
+    """Return the layer's activation with the parameters that vLLM's own kernels give it, or raise `Declined`."""
+    name, linear_beta = moe.activation.value, moe.activation_situ_linear_beta
+    swiglu = (moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta)
+    parameters = {
+        "silu": swiglu[:1],
+        "swiglustep": swiglu[:1],
+        "swigluoai": swiglu,
+        "swigluoai_uninterleave": swiglu,
+        "situ": (None, moe.activation_situ_beta, linear_beta if (linear_beta or 0) > 0 else None),
+    }
+    try:
+        return activation(name, *parameters.get(name, ()))
+    except ValueError as error:
+        raise Declined(str(error)) from error
+
+
 def _check_device() -> None:
     if SNAPSHOT.emulate and current_platform.is_cpu():
         return
@@ -59,6 +77,9 @@ def _check_layer(layer: Any, scheme: schemes.LayerScheme, moe: Any) -> None:
         raise Declined(f"it is a {kind}, which handles its weights itself")
     if kind == "GptOssRoutedExperts" and (scheme.w13.encoding != CompressedWords() or scheme.w13.has_zeros):
         raise Declined("gpt-oss hands over int4 experts only from symmetric compressed-tensors checkpoints")
+    online = getattr(layer.quant_config, "online_quantization_config", None)
+    if online is not None and online.resolve_quant_method_cls(type(layer), layer.layer_name) is not None:
+        raise Declined("vLLM was asked to quantise it anew")
     if moe.in_dtype not in (torch.float16, torch.bfloat16):
         raise Declined(f"the model runs in {moe.in_dtype}, not in float16 or bfloat16")
     if layer.expert_map_manager.num_fused_shared_experts:

@@ -5,7 +5,7 @@ A projection has N outputs, K inputs and G groups. Words are int32, and hold eig
                         codes                 zero points            scales   a stored nibble is
     compressed-tensors  [N, K/8]              [N/8, G]               [N, G]   the code
       one byte a weight [N, K] int8           [N, G] int8            [N, G]   (a stored byte is the code - 8)
-    GPTQ                [K/8, N]              [G, N/8]               [G, N]   the code; the zero point - 1
+    GPTQ                [K/8, N]              not read               [G, N]   the code
     AWQ                 [K, N/8], shuffled    [G, N/8], shuffled     [G, N]   the code
     Quark               as AWQ, shuffled or not                               the code - 8 if signed
 """
@@ -44,9 +44,9 @@ class Encoding(ABC):
     def codes(self, stored: Tensor) -> Tensor:
         """Return uint8 [N, K/2], low nibble first."""
 
-    @abstractmethod
     def zeros(self, stored: Tensor) -> Tensor:
-        """Return uint8 [N, G], from 0 to 15."""
+        """Return uint8 [N, G], from 0 to 15. Only formats that we take with zero points have this."""
+        raise NotImplementedError
 
     def scales(self, stored: Tensor) -> Tensor:
         """Return [N, G]."""
@@ -89,15 +89,12 @@ class CompressedBytes(CompressedWords):
 
 @dataclass(frozen=True)
 class Gptq(Encoding):
-    """GPTQ. Only AutoRound's checkpoints get here with zero points, and they are written the first version's way."""
+    """Symmetric GPTQ. Its versions differ only in how they store the zero point, which is 8 whatever is stored."""
 
     names: ClassVar = {"codes": "qweight", "scales": "scales", "zeros": "qzeros", "order": "g_idx"}
 
     def codes(self, stored: Tensor) -> Tensor:
         return _bytes(stored.T)
-
-    def zeros(self, stored: Tensor) -> Tensor:
-        return (_nibbles(stored).T + 1) & 15
 
 
 @dataclass(frozen=True)

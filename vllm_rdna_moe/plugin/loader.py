@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..activation import Activation
+from ..ops import PackedExperts, pack_experts
 from ..settings import ENABLED
 from .shard import Shard, groups
 
@@ -49,19 +51,23 @@ class Loader:
                     parameter.dummy_weight_value = 8  # `--load-format dummy` would fill it with whole bytes.
                 layer.register_parameter(self.name(matrix, role), parameter)
 
-    def take(self, layer: torch.nn.Module, *, dummy: bool) -> dict[str, Tensor]:
-        """Remove the loaded tensors from the layer, and return them as arguments of `pack_experts`."""
+    def pack(self, layer: torch.nn.Module, activation: Activation, *, dummy: bool) -> PackedExperts:
+        """Remove the loaded tensors from the layer, and return them packed."""
         if self._rows_seen or not dummy:
             self._require_all()
         self._rows_seen.clear()  # vLLM can load new weights later.
         tensors = {}
         for matrix, shapes in self._shapes.items():
             for role in shapes:
-                tensors[matrix if role == "codes" else f"{matrix}_{role}"] = getattr(
-                    layer, self.name(matrix, role)
-                ).data
-                delattr(layer, self.name(matrix, role))
-        return tensors
+                name = self.name(matrix, role)
+                tensors[matrix if role == "codes" else f"{matrix}_{role}"] = getattr(layer, name).data
+                delattr(layer, name)
+        try:
+            return pack_experts(
+                **tensors, **activation.arguments(), group_size=self._scheme.group, w2_group_size=self._shard.w2_group
+            )
+        except ValueError as error:
+            raise self._error(str(error)) from error
 
     def load(
         self,

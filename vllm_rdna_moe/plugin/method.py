@@ -9,8 +9,8 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from .. import ops
+from ..activation import Activation
 from ..runtime import device_for
-from ..settings import ENABLED
 from .loader import Loader
 from .report import Report
 from .shard import Shard
@@ -19,13 +19,13 @@ from .shard import Shard
 class RdnaMoEMethod(FusedMoEMethodBase):
     """Loads, packs, checks and runs one layer."""
 
-    def __init__(self, layer: Any, shard: Shard, report: Report) -> None:
+    def __init__(self, layer: Any, shard: Shard, activation: Activation, report: Report) -> None:
         super().__init__(layer.moe_config)
         self.shard = shard
         self.mode = ops.Mode.resolve(weight_on_input=layer.apply_router_weight_on_input)
         if shard.scheme.w13.int8_activations:
             self.mode = replace(self.mode, int8="prefill")
-        self._report = report
+        self._activation, self._report = activation, report
         self._loader = Loader(layer, shard)
         self._dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self._w13, self._w2 = self._loader.name("w13", "codes"), self._loader.name("w2", "codes")
@@ -41,18 +41,13 @@ class RdnaMoEMethod(FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None  # It configures vLLM's own kernels.
 
-    def create_weights(self, layer: Any, params_dtype: torch.dtype, **_: Any) -> None:
-        self._loader.create(layer, params_dtype)
+    def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
+        self._loader.create(layer, layer.params_dtype)  # The sizes that vLLM passes are the shard's.
         self._report.expect(layer)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Swap the loaded tensors for packed ones, so that only one layer is ever held twice."""
-        experts = ops.pack_experts(
-            **self._loader.take(layer, dummy=self._dummy),
-            group_size=self.shard.scheme.w13.group,
-            w2_group_size=self.shard.w2_group,
-            **_activation(self.moe),
-        )
+        experts = self._loader.pack(layer, self._activation, dummy=self._dummy)
         # Under the names that the codes had, since CPU offloading goes by name.
         layer.register_parameter(self._w13, torch.nn.Parameter(experts.w13, requires_grad=False))
         layer.register_parameter(self._w2, torch.nn.Parameter(experts.w2, requires_grad=False))
@@ -61,11 +56,7 @@ class RdnaMoEMethod(FusedMoEMethodBase):
         calls = (experts, self.moe.in_dtype, self.shard.top_k, self.mode)
         global_experts = None if layer.expert_map is None else len(layer.expert_map)
         ops.prepare(*calls, global_experts=global_experts)
-        try:
-            ops.self_check(*calls, global_experts=global_experts)
-        except ops.SelfCheckError as error:
-            advice = f"Set {ENABLED}=0 to serve on vLLM's own kernels, and please report this."
-            raise RuntimeError(f"rdna_moe: {layer.layer_name} failed its self-check: {error}. {advice}") from error
+        ops.self_check(*calls, global_experts=global_experts)
         self._report.ready(layer, self.shard, self.mode, device_for(experts.w13.device).target.name)
 
     def apply(
@@ -80,18 +71,3 @@ class RdnaMoEMethod(FusedMoEMethodBase):
         """Run the routed experts. The shared ones are passed for kernels that overlap them; vLLM has run them."""
         experts = replace(self._layout, w13=getattr(layer, self._w13), w2=getattr(layer, self._w2))
         return ops.run_experts(x, experts, topk_weights, topk_ids, layer.expert_map, self.mode)
-
-
-def _activation(moe: Any) -> dict[str, Any]:
-    """Return the activation with the parameters that vLLM's `apply_moe_activation` gives it, and no others."""
-    name = moe.activation.value
-    swiglu = {"limit": moe.swiglu_limit, "alpha": moe.swiglu_alpha, "beta": moe.swiglu_beta}
-    linear_beta = moe.activation_situ_linear_beta
-    parameters = {
-        "silu": {"limit": moe.swiglu_limit},
-        "swiglustep": {"limit": moe.swiglu_limit},
-        "swigluoai": swiglu,
-        "swigluoai_uninterleave": swiglu,
-        "situ": {"alpha": moe.activation_situ_beta, "beta": linear_beta if (linear_beta or 0) > 0 else None},
-    }
-    return {"activation": name, **parameters.get(name, {})}

@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 from ..ops import Mode
 from ..settings import SNAPSHOT
-from .schemes import CHANNEL
+from .schemes import CHANNEL, Declined
 from .shard import Shard
 from .summary import Left, Taken
 
@@ -22,9 +22,10 @@ class Report:
         self._loaded: list[tuple[Shard, Mode]] = []
         self._left: Counter[str] = Counter()
 
-    def leave(self, layer: str, reason: str) -> None:
+    def leave(self, layer: str, declined: Declined) -> None:
         """Note a layer that stays on vLLM's kernel."""
-        _log.log(logging.DEBUG if self._left[reason] else logging.WARNING, "%s", Left(layer, reason))
+        reason, level = str(declined), logging.WARNING if declined.four_bit else logging.INFO
+        _log.log(logging.DEBUG if self._left[reason] else level, "%s", Left(layer, reason))
         self._left[reason] += 1
 
     def expect(self, layer: Any) -> None:

@@ -7,6 +7,7 @@ vLLM has no common way to ask, so each reader uses its config class's attributes
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from .encodings import Awq, CompressedBytes, CompressedWords, Encoding, Gptq, Quark
@@ -47,8 +48,6 @@ def read(config: Any, layer: str, projections: Sequence[str]) -> LayerScheme:
     method = config.get_name()
     if method not in _READERS:
         raise Declined(f"its quantisation method is {method}", four_bit="fp4" in method or "w4" in method)
-    if getattr(config, "online_quantization_config", None) is not None:
-        raise Declined("vLLM was asked to quantise the checkpoint anew")
     *first, down = (_READERS[method](config, layer, f"{layer}.0.{name}") for name in projections)
     if len(set(first)) > 1 or replace(down, group=first[0].group) != first[0]:
         raise Declined("its projections are quantised in different ways")
@@ -110,7 +109,7 @@ def _gptq(config: Any, layer: str, projection: str) -> Scheme:
     if is_listed and not is_listed(layer, listed or []):
         raise _unquantised()
     # GPTQModel matches its rules against each projection's name, and vLLM against the layer's.
-    rules = type("Rules", (), {"dynamic": stored.get("dynamic") or {}})
+    rules: Any = SimpleNamespace(dynamic=stored.get("dynamic") or {})
     overrides = [gptq_utils.get_dynamic_override(rules, name) for name in (projection, layer)]
     override = next((found for found in overrides if found is not None), {})
     if override is False:
@@ -126,7 +125,7 @@ def _gptq(config: Any, layer: str, projection: str) -> Scheme:
         raise Declined("it is asymmetric GPTQ")
     if stored.get("desc_act") and stored["group_size"] != CHANNEL:
         raise Declined("its groups are in activation order (desc_act)")
-    return Scheme(Gptq(), stored["group_size"], has_zeros=False)  # The versions differ only in how they store an 8.
+    return Scheme(Gptq(), stored["group_size"], has_zeros=False)
 
 
 def _awq(config: Any, layer: str, projection: str) -> Scheme:
@@ -149,7 +148,11 @@ def _auto_round(config: Any, layer: str, projection: str) -> Scheme:
     found = (config.get_layer_config(None, name) for name in (projection, layer))
     bits, group, symmetric = next((each for each in found if each != default), default)
     _require_int4(bits, config.data_type)
-    return Scheme(Awq() if "awq" in config.packing_format else Gptq(), group, has_zeros=not symmetric)
+    if "awq" in config.packing_format:
+        return Scheme(Awq(), group, has_zeros=not symmetric)
+    if not symmetric:  # GPTQ stores a zero point less one, but AutoRound 0.16 stores it as it is, under the same name.
+        raise Declined("it is asymmetric AutoRound in GPTQ's packing, whose zero points are ambiguous by one")
+    return Scheme(Gptq(), group, has_zeros=False)
 
 
 def _quark(config: Any, layer: str, projection: str) -> Scheme:

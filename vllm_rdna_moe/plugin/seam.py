@@ -13,7 +13,7 @@ import vllm
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from ..settings import ENABLED, SNAPSHOT
-from .decision import decide
+from .decision import activation_of, decide
 from .method import RdnaMoEMethod
 from .report import Report
 from .schemes import Declined
@@ -47,12 +47,12 @@ def _require_parameters(function: Any, expected: list[str]) -> None:
 
 def _our_method(layer: Any, name: str, quant_config: Any, moe: Any) -> RdnaMoEMethod | None:
     try:
-        return RdnaMoEMethod(layer, decide(layer, name, quant_config, moe), _REPORT)
+        return RdnaMoEMethod(layer, decide(layer, name, quant_config, moe), activation_of(moe), _REPORT)
     except Declined as error:
         declined = error
     except (ImportError, AttributeError, TypeError) as error:
         declined = Declined(f"vLLM {vllm.__version__} has moved what the plugin reads ({error})")
     if SNAPSHOT.enabled and declined.four_bit:
         raise RuntimeError(f"rdna_moe: {ENABLED}=1 requires our kernels, but {name} cannot be taken: {declined}")
-    _REPORT.leave(name, str(declined))
+    _REPORT.leave(name, declined)
     return None

@@ -1,6 +1,8 @@
 """What happens when a vLLM process loads the plugin."""
 
 import logging
+import os
+from importlib import import_module
 
 import torch
 import vllm
@@ -9,6 +11,7 @@ import vllm.envs
 from .. import __version__, settings
 from ..settings import SNAPSHOT
 from . import versions
+from .summary import Left
 
 _log = logging.getLogger("vllm.rdna_moe")  # vLLM prints no logger outside its own name.
 
@@ -18,12 +21,12 @@ def register() -> None:
 
     The card is not queried here: this also runs in processes that must not initialise a GPU before they fork.
     """
-    asked = SNAPSHOT.enabled is not None or SNAPSHOT.emulate is not None
-    if not asked and torch.version.hip is None:
+    wanted = bool(SNAPSHOT.emulate or torch.version.hip) if SNAPSHOT.enabled is None else SNAPSHOT.enabled
+    if wanted or any(name in os.environ for name in settings.VARIABLES):
+        _declare_variables()
+    if not wanted:
         return
-    _declare_variables()
-    if SNAPSHOT.enabled is False:
-        return
+    import_module("..ops", __package__)  # Outside the `try`, so that a fault of ours is not blamed on vLLM.
     if not versions.is_tested(vllm.__version__):
         tested = ", ".join(versions.TESTED)
         _log.warning("rdna_moe: vLLM %s is untested (tested: %s); trying it", vllm.__version__, tested)
@@ -35,7 +38,7 @@ def register() -> None:
         moved = f"vLLM {vllm.__version__} has moved what the plugin hooks into ({error})"
         if SNAPSHOT.enabled:
             raise RuntimeError(f"rdna_moe: {settings.ENABLED}=1 requires our kernels, but {moved}") from error
-        _log.warning("rdna_moe: every layer stays on vLLM's kernel: %s", moved)
+        _log.warning("%s", Left("model", moved))
 
 
 def _declare_variables() -> None:

@@ -1,0 +1,71 @@
+import logging
+
+import pytest
+
+from vllm_rdna_moe.settings import SNAPSHOT
+
+pytest.register_assert_rewrite("tests.plugin.layers", "tests.plugin.oracle", "tests.plugin.server")
+
+
+@pytest.fixture
+def setting(monkeypatch):
+    """Change the snapshot, as if the process had started with other variables."""
+
+    def change(**values):
+        for name, value in values.items():
+            monkeypatch.setitem(vars(SNAPSHOT), name, value)
+
+    return change
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """Capture our log, which vLLM's logging set-up keeps from pytest."""
+    import vllm.logger  # noqa: F401
+
+    logger = logging.getLogger("vllm.rdna_moe")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    return caplog
+
+
+@pytest.fixture
+def stock_vllm(monkeypatch, setting):
+    """Put this process's vLLM on the emulated platform, and undo afterwards whatever the plugin does to it."""
+    import vllm.envs
+    from vllm.platforms import current_platform
+
+    from vllm_rdna_moe.plugin.emulated.platform import EmulatedPlatform
+
+    # Other tests may have imported vLLM already, and its modules hold on to the platform object.
+    monkeypatch.setattr(current_platform, "__class__", EmulatedPlatform)
+    monkeypatch.setattr(EmulatedPlatform, "check_and_update_config", lambda *_: None)  # It is for serving.
+    monkeypatch.setattr(vllm.envs, "environment_variables", dict(vllm.envs.environment_variables))
+    setting(emulate="gfx1030", enabled=None, fp32_accum=True, int8_activations=False, batch_invariant=False)
+
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    from tests.plugin.layers import stock_method
+    from vllm_rdna_moe.plugin import report, seam
+
+    # No stock method can be built without a GPU, so a marker shows that vLLM got to choose.
+    monkeypatch.setattr(RoutedExperts, "_get_quant_method", stock_method)
+    monkeypatch.setattr(seam, "_REPORT", report.Report())
+
+
+@pytest.fixture
+def checked_plugin(stock_vllm):
+    """Load the plugin as vLLM does."""
+    import vllm_rdna_moe_entry
+
+    vllm_rdna_moe_entry.register()
+
+
+@pytest.fixture
+def plugin(checked_plugin, monkeypatch):
+    """The same without the start-up checks, which would compile every kernel variant of every test's shape."""
+    from vllm_rdna_moe import ops
+
+    monkeypatch.setattr(ops, "prepare", lambda *_, **__: None)
+    monkeypatch.setattr(ops, "self_check", lambda *_, **__: None)

@@ -1,0 +1,208 @@
+"""Which layers are taken, what the log says of them, and that the verdict from a config agrees."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.plugin.layers import NAME, Experts, LeftToVllm, build, load
+from tools.make_checkpoint import TINY, Family, Format, model_config, quantization_config
+from vllm_rdna_moe.plugin import summary
+
+pytestmark = pytest.mark.usefixtures("plugin")
+GPTQ, AWQ = quantization_config(Format.GPTQ, 32), quantization_config(Format.AWQ, 32)
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": True}
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def compressed(scheme=None, top=None, **weights):
+    config = quantization_config(Format.SYMMETRIC, 32)
+    group = config["config_groups"]["experts"]
+    group["weights"] |= weights
+    group |= scheme or {}
+    return config | (top or {})
+
+
+def quark(top=None, inputs=None, **weights):
+    weights = {"dtype": "int4", "qscheme": "per_group", "group_size": 32, "symmetric": True} | weights
+    return {
+        "quant_method": "quark",
+        "export": {"kv_cache_group": [], "pack_method": "reorder"},
+        "exclude": [],
+        "global_quant_config": {"weight": weights, "input_tensors": inputs},
+        "layer_quant_config": {},
+        "layer_type_quant_config": {},
+    } | (top or {})
+
+
+def judge(config, family=Family.QWEN3, ranks=1, **changes):
+    from vllm_rdna_moe.plugin.verdict import verdict
+
+    return verdict(model_config(family, TINY, 3) | {"quantization_config": config} | changes, ranks)
+
+
+def reason(log, config=GPTQ, *sizes, **options):
+    with pytest.raises(LeftToVllm):
+        build(config, *sizes, **options)
+    (left,) = summary.left(log.text)
+    assert left.layer == NAME
+    return left.reason
+
+
+def in_layer(index):
+    return [f"model.layers.{index}.mlp.experts.{expert}.{name}" for expert in range(4) for name in PROJECTIONS]
+
+
+INT4, INT8 = (compressed(num_bits=bits)["config_groups"]["experts"] for bits in (4, 8))
+MIXED = {
+    "compressed-tensors": compressed(
+        top={
+            "config_groups": {"a": INT4 | {"targets": ["Linear"]}, "b": INT8 | {"targets": [r"re:.*layers\.1\..*"]}},
+            "ignore": in_layer(2),
+        }
+    ),
+    "gptq": GPTQ | {"dynamic": {r"+:.*layers\.1\..*_proj": {"bits": 8}, r"-:.*layers\.2\.mlp\.experts$": {}}},
+    "auto-round": AUTO_ROUND
+    | {"extra_config": {name: {"bits": bits} for index, bits in ((1, 8), (2, 16)) for name in in_layer(index)}},
+    "quark": quark(
+        top={"layer_quant_config": {"*layers.1.*": quark(dtype="int8")["global_quant_config"]}, "exclude": in_layer(2)}
+    ),
+}
+
+
+@pytest.mark.parametrize("config", MIXED.values(), ids=MIXED)
+@pytest.mark.parametrize("required", [None, True])
+def test_of_an_int4_an_int8_and_a_bf16_layer_only_the_first_is_taken(config, required, setting, log):
+    setting(enabled=required)
+    first = build(config)
+    for index in (1, 2):
+        with pytest.raises(LeftToVllm):
+            build(config, name=f"model.layers.{index}.mlp.experts")
+    int8, bf16 = summary.left(log.text)
+    assert int8.layer == "model.layers.1.mlp.experts" and "not 4-bit" in int8.reason
+    assert bf16 == summary.Left("model.layers.2.mlp.experts", "its weights are not quantised")
+    assert (judge(config).taken, judge(config).left) == ((first.quant_method.shard,), (int8, bf16))
+
+
+def test_awqs_list_of_unconverted_modules(log):
+    config = AWQ | {"modules_to_not_convert": ["gate", *in_layer(0)]}
+    assert reason(log, config) == "its weights are not quantised"
+    assert len(judge(config).taken) == 2
+
+
+def test_one_line_for_what_was_taken_and_one_for_each_reason(log, setting):
+    setting(fp32_accum=False)
+    plain, int8 = Experts(), Experts(Format.W4A8, group=64)
+    layers = {plain.build(): plain, int8.build(): int8}
+    for index in (2, 3):
+        with pytest.raises(LeftToVllm):
+            build(None, name=f"model.layers.{index}.mlp.experts")
+    for layer, experts in layers.items():
+        load(layer, experts.tensors())
+    assert log.messages == [
+        "rdna_moe: model.layers.2.mlp.experts stays on vLLM's kernel: its weights are not quantised",
+        "rdna_moe: 2 layers on gfx1030 (emulated): W4A16/W4A8 group 32/64, CAS epilogue, self-check passed; "
+        "2 left to vLLM",
+    ]
+    assert summary.taken(log.text) == [summary.Taken(2, "gfx1030", True, "W4A16/W4A8", "32/64", "CAS", left=2)]
+
+
+STATIC_INT8 = {"num_bits": 8, "type": "int", "strategy": "tensor", "dynamic": False}
+ROTATION = {"config_groups": {"v": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}
+FORMATS_LEFT = [
+    (compressed(type="float"), "4-bit float"),
+    (compressed(strategy="tensor", group_size=None), "neither per group nor per channel"),
+    (compressed(group_size=24), "24"),
+    (compressed(top={"format": "marlin-24"}), "marlin-24"),
+    (compressed({"input_activations": STATIC_INT8}), "dynamic scales"),
+    (compressed({"output_activations": STATIC_INT8}), "outputs"),
+    (compressed(top={"transform_config": ROTATION}), "transform_config"),
+    (GPTQ | {"checkpoint_format": "bitblas"}, "bitblas"),
+    (GPTQ | {"pack_dtype": "int16"}, "int16"),
+    (GPTQ | {"dynamic": {".*experts.*": {"sym": False}}}, "asymmetric GPTQ"),
+    (GPTQ | {"dynamic": {".*up_proj": {"group_size": 64}}}, "different ways"),
+    (AUTO_ROUND | {"sym": False}, "asymmetric AutoRound"),
+    (AWQ | {"version": "GEMV"}, "gemv"),
+    (quark(qscheme="per_channel"), "per_channel"),
+    (quark(inputs={"dtype": "int4"}), "more than its weights"),
+    (quark(top={"algo_config": [{"name": "rotation"}]}), "rotation"),
+]
+
+
+@pytest.mark.parametrize(("config", "named"), FORMATS_LEFT, ids=[named for _, named in FORMATS_LEFT])
+def test_a_4_bit_format_that_we_cannot_read_is_left_with_its_reason(config, named, log, setting):
+    why = reason(log, config)
+    assert named in why
+    assert (judge(config).taken, judge(config).left[0].reason) == ((), why)
+    setting(enabled=True)
+    with pytest.raises(RuntimeError, match=f"VLLM_RDNA_MOE=1 requires our kernels, but {NAME}.*{named}"):
+        build(config)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"engine": {"lora_config": SimpleNamespace()}}, "LoRA"),
+        ({"engine": {"kernel_config.moe_backend": "triton"}}, "--moe-backend triton"),
+        ({"engine": {"load_config.load_format": "sharded_state"}}, "sharded_state"),
+        ({"engine": {"scheduler_config.max_num_batched_tokens": 65537}}, "65536"),
+        ({"dtype": torch.float32}, "float32"),
+        ({"activation": "situ"}, "situ"),
+        ({"experts": 1025}, "1024"),
+        ({"experts": 32, "top_k": 17}, "16"),
+        ({"hidden": 264}, "264"),
+        ({"intermediate": 144, "ranks": 2}, "tensor parallel size 2"),
+    ],
+)
+def test_what_we_cannot_serve_is_left_with_its_reason(options, named, log):
+    assert named in reason(log, **options).replace(",", "")
+
+
+def test_a_models_own_layer_class_is_left_with_its_name(log):
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    assert "OwnRoutedExperts" in reason(log, routed_experts_cls=type("OwnRoutedExperts", (RoutedExperts,), {}))
+
+
+def test_requiring_our_kernels_overrides_a_moe_backend(setting):
+    setting(enabled=True)
+    assert build(GPTQ, engine={"kernel_config.moe_backend": "triton"}).quant_method.method_name == "RdnaMoEMethod"
+
+
+@pytest.mark.parametrize(("card", "taken"), [("gfx1030", True), ("gfx1151:xnack-", True), ("gfx942:sramecc+", False)])
+def test_only_a_supported_radeon_is_taken(card, taken, setting, monkeypatch, log):
+    from vllm_rdna_moe.plugin import decision
+
+    setting(emulate=None)
+    monkeypatch.setattr(decision, "current_platform", SimpleNamespace(is_cuda_alike=lambda: True))
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {1: SimpleNamespace(gcnArchName=card)}.get)
+    if taken:
+        assert build(GPTQ).quant_method.method_name == "RdnaMoEMethod"
+    else:
+        assert "gfx942 is not a supported Radeon" in reason(log)
+
+
+def test_the_verdict_skips_dense_layers_and_splits_over_ranks():
+    result = judge(compressed(group_size=128), Family.GLM4, ranks=2)
+    assert [(shard.intermediate, shard.w2_group) for shard in result.taken] == [(64, 64)] * 2
+    assert not result.left
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "named"),
+    [
+        (GPTQ, {"num_experts": 0}, "no experts"),
+        (GPTQ, {"hidden_size": None}, "shape"),
+        (GPTQ, {"ranks": 3}, "3 ranks"),
+        (GPTQ | {"desc_act": True}, {}, "desc_act"),
+        (GPTQ | {"sym": False}, {}, "sym=False"),
+        ({"quant_method": "exl3"}, {}, "exl3"),
+        (None, {}, "not quantised"),
+    ],
+)
+def test_the_verdict_on_a_model_with_nothing_to_take(config, changes, named):
+    result = judge(config, **changes)
+    assert not result.taken
+    assert named in result.left[0].reason

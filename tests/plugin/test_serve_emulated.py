@@ -1,0 +1,110 @@
+"""Real `vllm serve` with the experts on the emulator, against transformers."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.plugin import oracle
+from tests.plugin.server import EMULATED, serve
+from tools.make_checkpoint import TINY, Family, Format, write
+from vllm_rdna_moe import settings
+from vllm_rdna_moe.plugin import summary
+
+pytestmark = pytest.mark.server
+CAS = {settings.FP32_ACCUM: "0"}
+
+
+def served(tmp_path, *arguments, variables=None, also=None, **checkpoint):
+    """Serve a tiny checkpoint, require transformers' answers, and return what each worker took."""
+    answers = oracle.greedy(tmp_path / "dense", **checkpoint)
+    model = write(tmp_path / "int4", **checkpoint)
+    with serve(model, tmp_path / "log", *arguments, variables=EMULATED | (variables or {})) as server:
+        oracle.assert_matches(server, answers)
+        if also:
+            also(server, answers)
+    assert not summary.left(server.log)
+    assert "Unknown vLLM environment variable" not in server.log
+    return summary.taken(server.log)
+
+
+def line(layers=2, group="32", epilogue="fp32", target="gfx1030", **others):
+    return summary.Taken(layers, target, True, "W4A16", group, epilogue, **others)
+
+
+def samples_as_asked(server, answers):
+    """Exercise the emulated platform's sampling ops."""
+    prompt, tokens, steps = answers[1].prompt, answers[1].tokens, answers[1].logprobs
+
+    def sample(**options):
+        return server.complete([prompt], **{"max_tokens": 4} | options)[0]["token_ids"]
+
+    assert sample(temperature=1, seed=1) == sample(temperature=1, seed=1) != sample(temperature=1, seed=2)
+    assert sample(logit_bias={"7": 100}) == [7] * 4
+    assert set(sample(allowed_token_ids=[3, 5])) <= {3, 5}
+    assert sample(stop_token_ids=tokens[:1], min_tokens=2)[0] == steps[0].topk(2).indices[1]
+    (echo,) = server.complete([prompt + tokens[:1]], max_tokens=1, prompt_logprobs=0)
+    assert echo["prompt_logprobs"][-1][str(tokens[0])]["logprob"] == pytest.approx(
+        float(steps[0].max()), abs=oracle.TOLERANCE
+    )
+
+
+def test_the_fp32_epilogue_gives_transformers_tokens(tmp_path):
+    assert served(tmp_path, also=samples_as_asked) == [line()]
+
+
+def test_the_cas_epilogue_gives_transformers_tokens_in_a_spawned_worker_with_chunked_prefill(tmp_path):
+    variables = CAS | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    assert served(tmp_path, "--max-num-batched-tokens", "32", variables=variables) == [line(epilogue="CAS")]
+
+
+def test_glm_4_moe_with_partial_rotary_and_a_shared_expert(tmp_path):
+    assert served(tmp_path, family=Family.GLM4, stored_as=Format.GPTQ, layers=3) == [line()]
+
+
+def test_tensor_parallel_where_the_shard_splits_a_group(tmp_path):
+    taken = served(tmp_path, "--tensor-parallel-size", "2", stored_as=Format.ASYMMETRIC, group=128)
+    assert taken == [line(group="128")] * 2
+
+
+def test_expert_parallel_with_awq_and_five_experts(tmp_path):
+    arguments = ("--tensor-parallel-size", "2", "--enable-expert-parallel")
+    five = replace(TINY, experts=5, global_experts=5)
+    assert served(tmp_path, *arguments, stored_as=Format.AWQ, shape=five) == [line()] * 2
+
+
+def test_pipeline_parallel(tmp_path):
+    assert served(tmp_path, "--pipeline-parallel-size", "2") == [line(layers=1)] * 2
+
+
+@pytest.mark.slow
+def test_a_shared_expert_under_tensor_parallel_and_cas(tmp_path):
+    taken = served(tmp_path, "--tensor-parallel-size", "2", variables=CAS, family=Family.GLM4, layers=3)
+    assert taken == [line(epilogue="CAS")] * 2
+
+
+@pytest.mark.slow
+def test_data_parallel_with_expert_parallel(tmp_path):
+    arguments = ("--data-parallel-size", "2", "--api-server-count", "1", "--enable-expert-parallel")
+    assert served(tmp_path, *arguments) == [line()] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_the_other_families(tmp_path, target):
+    assert served(tmp_path, variables={settings.EMULATE: target}) == [line(target=target)]
+
+
+@pytest.mark.slow
+def test_under_torch_compile(tmp_path):
+    arguments = ("--compilation-config", '{"mode": 3}', "--max-num-batched-tokens", "64")
+    assert served(tmp_path, *arguments, variables={"VLLM_CACHE_ROOT": str(tmp_path)}) == [line()]
+
+
+@pytest.mark.slow
+def test_the_transformers_modelling_backend(tmp_path):
+    assert served(tmp_path, "--model-impl", "transformers") == [line()]
+
+
+@pytest.mark.slow
+def test_under_batch_invariance(tmp_path):
+    assert served(tmp_path, variables={settings.BATCH_INVARIANT: "1"}) == [line(batch_invariant=True)]

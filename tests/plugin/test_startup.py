@@ -1,0 +1,125 @@
+"""The entry points: what they change, when they change nothing, and what stops start-up."""
+
+import subprocess
+from importlib.metadata import entry_points
+
+import pytest
+import torch
+
+import vllm_rdna_moe_entry as entry
+from tests.plugin import server
+from tests.plugin.layers import Experts, LeftToVllm
+from vllm_rdna_moe import __version__, settings
+from vllm_rdna_moe.plugin import summary, versions
+
+pytestmark = pytest.mark.usefixtures("stock_vllm")
+
+
+def is_taken():
+    try:
+        return Experts().build().quant_method.method_name == "RdnaMoEMethod"
+    except LeftToVllm:
+        return False
+
+
+def test_vllm_finds_both_entry_points():
+    assert entry_points(group="vllm.platform_plugins")["rdna_moe"].load() is entry.platform
+    assert entry_points(group="vllm.general_plugins")["rdna_moe"].load() is entry.register
+
+
+def test_with_no_radeon_and_nothing_asked_nothing_changes(setting, monkeypatch, log):
+    import vllm.envs
+
+    setting(emulate=None)
+    monkeypatch.setattr(torch.version, "hip", None)
+    for name in settings.VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    variables = dict(vllm.envs.environment_variables)
+    entry.register()
+    assert entry.platform() is None
+    assert not is_taken()
+    assert vllm.envs.environment_variables == variables
+    assert not log.messages
+
+
+def test_switched_off_it_leaves_every_layer_alone(setting, log):
+    setting(enabled=False)
+    entry.register()
+    assert not is_taken()
+    assert not log.messages
+
+
+def test_registering_twice_is_harmless(log):
+    entry.register()
+    entry.register()
+    assert is_taken()
+    with pytest.raises(LeftToVllm):
+        Experts().build(dtype=torch.float32)
+    assert len(log.messages) == 1
+
+
+def test_our_variables_are_known_reach_workers_and_key_the_compile_cache(setting, monkeypatch):
+    import vllm.envs
+    from vllm.platforms import current_platform
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    for name in settings.VARIABLES:
+        monkeypatch.setenv(name, "")
+    with pytest.raises(ValueError, match="VLLM_RDNA"):
+        current_platform.validate_environ(hard_fail=True)
+    entry.register()
+    current_platform.validate_environ(hard_fail=True)
+    assert set(settings.VARIABLES) <= get_env_vars_to_copy()
+
+    keys = [vllm.envs.compile_factors()]
+    for change in ({"fp32_accum": False}, {"int8_activations": True}, {"enabled": True}, {"emulate": "gfx1100"}):
+        setting(**change)
+        keys.append(vllm.envs.compile_factors())
+    assert len(set(map(str, keys))) == 5
+    assert __version__ in keys[0].values()
+
+
+@pytest.mark.server
+def test_a_bad_setting_stops_vllm_serve_naming_the_variable(tmp_path):
+    environment = server.environment(server.EMULATED | {settings.FP32_ACCUM: "maybe"})
+    command = server.command(tmp_path, server.free_port())
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode != 0
+    assert f"{settings.FP32_ACCUM}='maybe' is not understood" in result.stderr.splitlines()[-1]
+
+
+def test_a_newer_vllm_is_tried_and_called_untested(monkeypatch, log):
+    monkeypatch.setattr("vllm.__version__", "0.99.1+rocm8")
+    entry.register()
+    assert "vLLM 0.99.1+rocm8 is untested" in log.text
+    assert is_taken()
+    assert versions.is_tested("0.35.2.dev1+rocm7") and not versions.is_tested("0.3.5")
+
+
+def test_if_the_seam_has_moved_stock_vllm_is_left_working(monkeypatch, setting, log):
+    from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+
+    monkeypatch.setattr(FusedMoEMethodBase, "apply", lambda self, layer, batch: None)
+    entry.register()
+    assert not is_taken()
+    assert "has moved" in summary.left(log.text)[0].reason
+    setting(enabled=True)
+    with pytest.raises(RuntimeError, match=r"VLLM_RDNA_MOE=1 .* has moved"):
+        entry.register()
+
+
+def test_if_a_config_class_has_changed_its_layers_are_left(monkeypatch, log):
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+
+    entry.register()
+    monkeypatch.delattr(CompressedTensorsConfig, "get_scheme_dict")
+    assert not is_taken()
+    assert "get_scheme_dict" in summary.left(log.text)[0].reason
+
+
+def test_the_log_is_parsed_through_vllms_prefixes_and_colours():
+    taken = summary.Taken(48, "gfx1030", False, "W4A16", "128", "fp32")
+    assert str(taken) == "rdna_moe: 48 layers on gfx1030: W4A16 group 128, fp32 epilogue, self-check passed"
+    left = summary.Left("model.layers.3.mlp.experts", "it has: a reason")
+    log = "".join(f"\x1b[0;36m(Worker_TP{n} pid=7)\x1b[0;0m INFO [a.py:1] {x}\r\n" for n in "01" for x in (left, taken))
+    assert (summary.taken(log), summary.left(log)) == ([taken] * 2, [left])
