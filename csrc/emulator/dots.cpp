@@ -11,8 +11,9 @@ inline float dot2(float a0, float b0, float a1, float b1, float c) { return fuse
 
 // A worst case for what the ISA leaves open: subnormals count as zero, and the exact sum is cut toward zero.
 inline float truncating_dot2(float a0, float b0, float a1, float b1, float c, float smallest_normal) {
-  auto kept = [=](float x) { return double(magnitude(x) < smallest_normal ? 0 : x); };
-  const double exact = kept(a0) * kept(b0) + kept(a1) * kept(b1) + flushed(c);
+  auto kept = [](float x, float least) { return double(bits_as<float>(bits_as<u32>(x) & (u32(magnitude(x) < least) - 1))); };
+  const double exact = kept(a0, smallest_normal) * kept(b0, smallest_normal) +
+                       kept(a1, smallest_normal) * kept(b1, smallest_normal) + kept(c, SMALLEST_NORMAL);
   const float nearest = float(exact);
   return flushed(bits_as<float>(bits_as<u32>(nearest) - (magnitude(nearest) > __builtin_fabs(exact))));
 }

@@ -50,6 +50,12 @@ enum class Dpp : u8 { none, keep_if_absent, zero_if_absent };  // What a lane do
 enum class Space : u8 { global, buffer, scratch };
 enum class Atomic : u8 { add, sub, smin, umin, smax, umax, bit_and, bit_or, bit_xor, swap, compare_swap, add_f32 };
 
+// One bit for each VGPR, then one for each SGPR.
+struct RegisterSet {
+  static constexpr u32 WORDS = 8, FIRST_SGPR = 256;
+  u64 words[WORDS];
+};
+
 struct Wave;
 struct Instruction;
 using Handler = void (*)(Wave&, const Instruction&);
@@ -73,4 +79,5 @@ struct Instruction {
   u8 sign_extend;  // Whether a narrow load does.
   u8 dual;         // Whether the next instruction issues with this one.
   u8 source_lane[LANES];  // For DPP and ds_swizzle; LANES or more means none.
+  RegisterSet registers;  // All that the operands name.
 };

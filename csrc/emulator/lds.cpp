@@ -36,27 +36,40 @@ u32 phase_conflicts(const u32* addresses, u32 lanes, u32 words) {
   return worst - 1;
 }
 
+u32 conflicts(Wave& wave, const u32* addresses, u32 highest, u32 bytes, LdsAccess access) {
+  BankPattern& last = wave.last_pattern;
+  const u32 exec = wave.exec(), is_read = access == LdsAccess::read;
+  u32 differences = (last.exec ^ exec) | (last.bytes ^ bytes) | (last.is_read ^ is_read), any_bits = 0;
+  FOR_LANES(lane) {
+    const u32 offset = (highest / 4 - addresses[lane] / 4) & -(exec >> lane & 1);
+    differences |= last.offsets[lane] ^ offset;
+    last.offsets[lane] = offset;
+    any_bits |= addresses[lane];
+  }
+  if (!differences) return last.conflicts;
+
+  last.exec = exec, last.bytes = bytes, last.is_read = is_read, last.conflicts = 0;
+  // Aligned accesses collide on all of their words or on none, so their first words stand for the rest.
+  const u32 words = bytes <= 4 || (bytes != 12 && any_bits % bytes == 0) ? 1 : bytes / 4;
+  const Phases served = phases(bytes, access, wave.launch->generation);
+  for (u32 i = 0; i < served.count; ++i) last.conflicts += phase_conflicts(addresses, served.lanes[i] & exec, words);
+  return last.conflicts;
+}
+
 // Works out the addresses of one access, checks its bounds and counts its conflicts.
 bool locate(Wave& wave, const Instruction& instruction, LdsAccess access, u32 offset, u32* __restrict addresses) {
   const Launch& launch = *wave.launch;
   const u32 exec = wave.exec(), bytes = instruction.bytes;
   const u32* base = wave.v[instruction.src[0].index];
-  u32 highest = 0, any_bits = 0;
+  u32 highest = 0;
   FOR_LANES(lane) {
     addresses[lane] = (base[lane] + offset) & -(exec >> lane & 1);
     highest = greater(highest, addresses[lane]);
-    any_bits |= addresses[lane];
   }
   if (!exec) return true;
   if (u64(highest) + bytes > launch.lds_bytes)
     return fault(wave, "LDS access of %u bytes at byte %u, but the kernel has %u", bytes, highest, launch.lds_bytes);
-  if (launch.count_memory) {
-    // Aligned accesses collide on all of their words or on none, so their first words stand for the rest.
-    const u32 words = bytes <= 4 || (bytes != 12 && any_bits % bytes == 0) ? 1 : bytes / 4;
-    const Phases served = phases(bytes, access, launch.generation);
-    for (u32 i = 0; i < served.count; ++i)
-      wave.tally->bank_conflicts[wave.pc - 1] += phase_conflicts(addresses, served.lanes[i] & exec, words);
-  }
+  if (launch.count_memory) wave.tally->bank_conflicts[wave.pc - 1] += conflicts(wave, addresses, highest, bytes, access);
   return true;
 }
 

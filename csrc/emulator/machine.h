@@ -56,6 +56,12 @@ struct Traffic {
   u64 distinct_lines, workgroups;
 };
 
+// An LDS access pattern, whatever its base address, and its bank conflicts. Main loops repeat a few patterns.
+struct BankPattern {
+  u32 offsets[LANES];
+  u32 exec, bytes, is_read, conflicts;
+};
+
 // What one CPU thread has counted, and how it failed.
 struct Tally {
   u64* executions;      // For each instruction.
@@ -105,9 +111,11 @@ struct Wave {
   Tally* tally;
   Workgroup* group;
   u8* scratch;
+  BankPattern last_pattern;
 
   // Checked mode only.
   u32 issued[QUEUES], returned[QUEUES];
+  RegisterSet loaded;  // The destinations of loads, until an instruction finds that the load has returned.
   Pending last_lds_write;
   Pending pending_sgprs[SCALAR_REGISTERS];
   Pending (*pending_vgprs)[2];  // Each half on its own.

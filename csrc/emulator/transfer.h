@@ -9,6 +9,19 @@ inline T read_unaligned(const u8* from) {
   return value;
 }
 
+// Loads 16 bytes for every lane, transposing four lanes at a time in the CPU's registers.
+template <class Where>
+inline void load_whole_wave_128(u32 (*rows)[LANES], Where place) {
+  using Four = u32 __attribute__((vector_size(16)));
+  for (u32 lane = 0; lane < LANES; lane += 4) {
+    Four from[4];
+    for (u32 i = 0; i < 4; ++i) from[i] = read_unaligned<Four>(place(lane + i));
+#pragma unroll
+    for (u32 word = 0; word < 4; ++word)
+      *(Four*)&rows[word][lane] = Four{from[0][word], from[1][word], from[2][word], from[3][word]};
+  }
+}
+
 // Loads `instruction.bytes` from `place(lane)` for the active lanes, into the destination's rows from `first_row`.
 template <class Where>
 inline void load_lanes(Wave& wave, const Instruction& instruction, u32 first_row, Where place) {
@@ -21,8 +34,9 @@ inline void load_lanes(Wave& wave, const Instruction& instruction, u32 first_row
     else FOR_ACTIVE(lane, exec) values[lane] = sign ? read_unaligned<i16>(place(lane)) : read_unaligned<u16>(place(lane));
     return write_vgpr(wave, dst, 0, values, exec);
   }
+  u32(*rows)[LANES] = wave.v + dst.index + first_row;
+  if (instruction.bytes == 16 && exec == ALL_LANES) return load_whole_wave_128(rows, place);
   auto copy = [&]<u32 WORDS> {
-    u32(*rows)[LANES] = wave.v + dst.index + first_row;
     FOR_ACTIVE(lane, exec) {
       const u8* from = place(lane);
 #pragma unroll

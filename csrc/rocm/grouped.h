@@ -28,7 +28,7 @@ struct WeightChunk {
     typename Columns::Codes codes[STEPS];
     typename Columns::Group groups[STEPS / GROUP_STEPS];
 
-    DEVICE void fetch(u32 chunk_k, int step) {
+    DEVICE void request(u32 chunk_k, int step) {
         const u32 k = chunk_k + step * STEP;
         codes[step] = columns.codes(chunk_k, step * STEP);
         if ((step + 1) % GROUP_STEPS) return;  // The old scales are still in use.
@@ -73,15 +73,16 @@ DEVICE void multiply_band(const Line<LINE_WORDS> (&weights)[BATCH][4], const flo
 template <bool GATHER, class Columns>
 DEVICE void multiply_tile(Stager<GATHER> stager, const Columns& columns, u32 rows, StagedChunk (&staged)[2], Sums& sums) {
     WeightChunk<Columns> weights{columns};
-    stager.fetch(0);
-    UNROLL for (int step = 0; step < STEPS; ++step) weights.fetch(0, step);
+    stager.request(0);
+    UNROLL for (int step = 0; step < STEPS; ++step) weights.request(0, step);
 
     NO_UNROLL for (u32 chunk = 0; chunk < CHUNKS; ++chunk) {
         const bool more = chunk + 1 < CHUNKS;
         const u32 next_k = (chunk + more) * CHUNK;
         // One barrier is enough: a wave that passes it knows that all have finished with the other buffer.
         stager.deposit(staged[chunk % 2]);
-        stager.fetch(next_k);
+        stager.request(next_k);
+        keep_order();
         barrier();
         u32 offset = chunk % 2 * sizeof(StagedChunk);
         settle(offset);  // In a vector register once, not once a band.
@@ -92,7 +93,8 @@ DEVICE void multiply_tile(Stager<GATHER> stager, const Columns& columns, u32 row
             UNROLL for (int b = 0; b < BATCH; ++b) weights.unpack(step + b, lines[b], scales);
             UNROLL for (int b = 0; b < BATCH; ++b) UNROLL for (int c = 0; c < 4; ++c) settle(lines[b][c]);
             if (INT8) settle(scales);
-            if (more) UNROLL for (int b = 0; b < BATCH; ++b) weights.fetch(next_k, step + b);
+            if (more) UNROLL for (int b = 0; b < BATCH; ++b) weights.request(next_k, step + b);
+            keep_order();
             for_live_bands(rows, [&](int band) { multiply_band(lines, scales, current, band, step, sums[band]); });
         }
     }

@@ -56,7 +56,7 @@ struct Stager {
         if (INT8) step_at[0] = (source(sorted, tile, thread_id() % ROWS) * (DEPTH / BLOCK) + thread_id() / ROWS % CHUNK_BLOCKS) * 4;
     }
 
-    DEVICE void fetch(u32 k) {
+    DEVICE void request(u32 k) {
         const u8* all_steps = reinterpret_cast<const u8*>(input.steps);
         UNROLL for (int i = 0; i < PIECES; ++i) {
             values[i] = load<u32, 4>(input.values + (value_at[i] + k * VALUE_BYTES));

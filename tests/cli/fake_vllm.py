@@ -40,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
             events += [] if os.environ.get("FAKE_BREAKS_OFF") else ["[DONE]"]
             return self.answer("".join(f"data: {event}\n\n" for event in events))
         tokens = list(range(body["max_tokens"]))
-        if ARM == "cas" and body["prompt"].startswith("def"):
+        if ARM == "cas" and body["prompt"][:3] == "def":
             tokens[2] = random.randrange(10**9)
         self.answer(json.dumps({"choices": [{"token_ids": tokens}]}))
 

@@ -47,7 +47,8 @@ class Operation(NamedTuple):
 
 _OPERAND = struct.Struct("<4BH2B2IQ")
 _HEAD = struct.Struct("<2Q")
-_TAIL = struct.Struct(f"<2iI8B{LANES}s4x")
+_REGISTER_SET_BYTES, _FIRST_SGPR_BIT = 64, 256
+_TAIL = struct.Struct(f"<2iI8B{LANES}s4x{_REGISTER_SET_BYTES}s")
 INSTRUCTION_BYTES = _HEAD.size + 6 * _OPERAND.size + _TAIL.size
 
 
@@ -94,11 +95,15 @@ class Instruction:
 
     def pack(self) -> bytes:
         kinds = (self.queue, self.clamp, self.dpp, self.space, self.atomic, self.size, self.sign_extend, self.dual)
+        named = 0
+        for operand in self.dst + self.src:
+            if operand.place in (Place.VGPR, Place.SGPR):
+                named |= (1 << operand.registers) - 1 << operand.first + _FIRST_SGPR_BIT * (operand.place == Place.SGPR)
         return b"".join(
             (
                 _HEAD.pack(self.operation.run, self.operation.lanes),
                 b"".join(map(Operand.pack, self.dst)).ljust(2 * _OPERAND.size, b"\0"),
                 b"".join(map(Operand.pack, self.src)).ljust(4 * _OPERAND.size, b"\0"),
-                _TAIL.pack(*self.offset, self.dpp_lanes, *kinds, self.source_lanes),
+                _TAIL.pack(*self.offset, self.dpp_lanes, *kinds, self.source_lanes, named.to_bytes(_REGISTER_SET_BYTES, "little")),
             )
         )

@@ -62,7 +62,8 @@ def _check(shape: LayerShape, call: Call, mode: Mode, device: torch.device, targ
     topk_weights, _ = synthetic.routing(tokens, call.top_k, call.top_k, device=device)
     pattern = torch.tensor([1, 0, 1, 1, -1, 1, 1], dtype=torch.int32, device=device)
     topk_ids = pattern.repeat(tokens * call.top_k)[: tokens * call.top_k].view(tokens, call.top_k)
-    expected = reference.experts(x, weights, topk_weights, topk_ids, None, mode.weight_on_input)
+    # On the CPU, because vLLM's batch-invariant mode replaces a GPU's matrix products by ones that have no fp64.
+    expected = reference.experts(x.cpu(), weights.to("cpu"), topk_weights.cpu(), topk_ids.cpu(), None, mode.weight_on_input)
 
     for variant in variants(shape, call, mode, target):
         rows = min(tokens, 2) if isinstance(variant, Decode) else tokens
@@ -70,7 +71,7 @@ def _check(shape: LayerShape, call: Call, mode: Mode, device: torch.device, targ
         y = torch.full_like(x[:rows], torch.nan)
         bindings = bind(x[:rows], packed.w13, packed.w2, topk_weights[:rows], topk_ids[:rows], None, y)
         execute(plan_variant(shape, small, mode, variant), device, bindings)
-        error = reference.row_errors(y, expected[:rows]).max().item()
+        error = reference.row_errors(y.cpu(), expected[:rows]).max().item()
         if error > (allowed := reference.tolerance(dtype, mode.fp32_accum, variant.int8)):
             raise SelfCheckError(_failure(variant, target, error, allowed))
 

@@ -18,6 +18,9 @@ SHORT_ROWS_PER_EXPERT = 4
 # Two strips a workgroup halve the work of encoding the row. From 3 tokens there are workgroups enough for that.
 WIDE_TOKENS = 3
 
+# This many local rows fill the card many times over. A larger call runs in parts, so sort and scratch stop growing.
+ROWS_PER_PASS = 32_768
+
 WORKGROUP_COLUMNS = 256
 _MATRIX_STEP: dict[Family, int] = {"rdna3": 16, "rdna4": 32, "nvidia": 64}  # k of one product in matrix_builtins.h
 
@@ -98,12 +101,7 @@ def decode_segments(depth: int, most_waves: int) -> tuple[int, int]:
 
 
 def tokens_per_pass(shape: LayerShape, call: Call) -> int:
-    """Return the size of the equal parts in which a call runs.
-
-    About 32,768 rows fill the card many times over, and the sort and the scratch then stop growing. Offsets into the
-    encoded rows must also fit 31 bits.
-    """
-    pairs = min(
-        32_768 * call.global_experts // call.experts, 131_072, 2**30 // max(shape.gate_up.depth, shape.down.depth)
-    )
-    return ceil_div(call.tokens, ceil_div(call.pairs, pairs))
+    """Return the size of the equal parts in which a call runs."""
+    addressable = 2**30 // max(shape.gate_up.depth, shape.down.depth)  # Offsets into encoded rows have 31 bits.
+    pairs = min(ROWS_PER_PASS * min(call.global_experts, 4 * call.experts) // call.experts, addressable)
+    return ceil_div(call.tokens, ceil_div(call.tokens, pairs // call.top_k))

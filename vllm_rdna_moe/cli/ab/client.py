@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import statistics
 import subprocess
 import uuid
@@ -15,6 +16,7 @@ from .results import Load, Metrics
 
 _GREEDY_TOKENS = 64
 _GREEDY_PASSES = 2
+_ANY_TOKENS = range(32, 256)  # Ids that every vocabulary has.
 # The last prompt is long, to pass through the prefill kernels.
 _GREEDY_PROMPTS = (
     "The three longest rivers of Europe are",
@@ -26,25 +28,35 @@ _GREEDY_PROMPTS = (
 
 def greedy(server: Server, load: Load) -> list[list[list[int]]]:
     """Complete fixed prompts one at a time, within the sizes of `load`. Return token ids by pass and prompt."""
+    return [[_complete(server, prompt, load) for prompt in _GREEDY_PROMPTS] for _ in range(_GREEDY_PASSES)]
+
+
+def _warm_up(server: Server, load: Load) -> None:
+    """Let vLLM compile what this load needs.
+
+    Before vLLM 0.35, the benchmark's own warm-up leaves the first timed prompt in the prefix cache.
+    """
+    generator = random.Random(0)
+    _complete(server, [generator.choices(_ANY_TOKENS, k=load.input_tokens) for _ in range(load.concurrency)], load)
+
+
+def _complete(server: Server, prompt: str | list[list[int]], load: Load) -> list[int]:
     body = {
-        "model": server.model()["id"],
+        "prompt": prompt,
         "temperature": 0,
         "ignore_eos": True,
         "max_tokens": min(_GREEDY_TOKENS, load.output_tokens),
         "truncate_prompt_tokens": load.input_tokens,
         "return_token_ids": True,
+        "cache_salt": uuid.uuid4().hex,  # It keeps the prefix cache from answering.
     }
-
-    def complete(prompt: str) -> list[int]:
-        fresh = {"prompt": prompt, "cache_salt": uuid.uuid4().hex}  # The salt keeps the prefix cache from answering.
-        with server.request("/v1/completions", body | fresh) as response:
-            return response.json()["choices"][0]["token_ids"]
-
-    return [[complete(prompt) for prompt in _GREEDY_PROMPTS] for _ in range(_GREEDY_PASSES)]
+    with server.request("/v1/completions", body) as response:
+        return response.json()["choices"][0]["token_ids"]
 
 
 def bench(server: Server, launch: Launch, load: Load, seed: int, raw: Path) -> Metrics:
     """Run one cell, leaving vLLM's own result in `raw` and its output beside that."""
+    _warm_up(server, load)
     model = server.model()
     options = {
         "--base-url": server.url,
@@ -54,7 +66,6 @@ def bench(server: Server, launch: Launch, load: Load, seed: int, raw: Path) -> M
         "--random-input-len": load.input_tokens,
         "--random-output-len": load.output_tokens,
         "--num-prompts": load.requests,
-        "--num-warmups": load.concurrency,
         "--max-concurrency": load.concurrency,
         "--temperature": 0,
         "--seed": seed,
