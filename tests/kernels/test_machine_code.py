@@ -1,0 +1,81 @@
+"""What the shipped assembly holds, and what it executes at the shapes that it is tuned for."""
+
+import re
+
+import pytest
+
+from vllm_rdna_moe import targets
+from vllm_rdna_moe.activation import activation
+from vllm_rdna_moe.emulator.metadata import read_kernels
+from vllm_rdna_moe.measure.launch_cost import innermost_loops
+from vllm_rdna_moe.ops import layer_kernels
+from vllm_rdna_moe.plan import Call, GemmCall, Mode, plan_gemm
+from vllm_rdna_moe.presets import PRESETS
+from vllm_rdna_moe.runtime import assembly, compiler
+from vllm_rdna_moe.shapes import layer_shape
+
+W4A16, W4A8 = Mode(), Mode(int8="always")
+MODES = [W4A16, Mode(fp32_accum=False), W4A8, Mode(fp32_accum=False, int8="always")]
+MODE_NAMES = ["w4a16", "w4a16-cas", "w4a8", "w4a8-cas"]
+
+
+def modules(target, mode, name="qwen3-30b", group=128, zeros=False, bf16=False):
+    preset, target = PRESETS[name], targets.radeon(target)
+    shape = layer_shape(preset.hidden, preset.intermediate, activation(preset.activation), (group,) * 2, (zeros,) * 2)
+    call = Call(1, preset.top_k, preset.experts, preset.global_experts, bf16)
+    return compiler.in_parallel(assembly, layer_kernels(shape, call, mode, target), target)
+
+
+def gemm_modules(target, mode):
+    target = targets.radeon(target)
+    calls = [GemmCall(rows, 768, 2048, 128, 128, 1, rows + 896, 8) for rows in (8, 16_384)]
+    return compiler.in_parallel(assembly, [k for call in calls for k in plan_gemm(call, mode, target).kernels], target)
+
+
+def assert_no_spills(found):
+    for kernel, text in found.items():
+        info = read_kernels(text)[kernel.name]
+        assert (info.spills, info.scratch_bytes) == (0, 0), kernel
+
+
+@pytest.mark.parametrize("mode", MODES, ids=MODE_NAMES)
+def test_dots_epilogues_and_spills_on_gfx1030(mode):
+    found = modules("gfx1030", mode) | gemm_modules("gfx1030", mode)
+    assert_no_spills(found)
+    dot = "v_dot2" if mode.int8 == "never" else "v_dot4"
+    for kernel, text in found.items():
+        in_loops = [line for line, loop in zip(text.splitlines(), innermost_loops(text), strict=True) if loop]
+        if kernel.name.endswith("_grouped"):
+            assert sum(dot in line for line in in_loops) == text.count(dot) > 0
+        elif kernel.name.endswith("_decode"):
+            assert dot in text
+        adds_by_cas = not mode.fp32_accum and kernel.name.startswith(("down", "gemm"))
+        assert set(re.findall(r"\w+_(?:cmpswap|cmpst)\w*", text)) == ({"global_atomic_cmpswap_x2"} if adds_by_cas else set())
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+@pytest.mark.parametrize(("mode", "wmma"), [(W4A16, "v_wmma_f32_16x16x16_f16"), (W4A8, "v_wmma_i32_16x16x16_iu8")])
+def test_newer_cards_decode_on_dots_and_prefill_on_wmma(target, mode, wmma):
+    found = modules(target, mode)
+    assert_no_spills(found)
+    assert {kernel.name for kernel, text in found.items() if wmma in text} == {"gate_up_grouped", "down_grouped"}
+    assert all(re.search(r"v_(dual_)?dot[24]", text) for kernel, text in found.items() if "decode" in kernel.name)
+
+
+@pytest.mark.parametrize("target", ["gfx1036", "gfx1102", "gfx1150"])  # These have fewer registers, or other opcodes.
+def test_no_spills_on_a_sample_of_other_targets(target):
+    assert_no_spills(modules(target, W4A16, "flash-next-ep4", group=32, zeros=True, bf16=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", targets.RADEONS)
+@pytest.mark.parametrize("mode", [W4A16, MODES[3]], ids=["w4a16", "w4a8-cas"])
+def test_no_spills_on_any_target(target, mode):
+    assert_no_spills(modules(target, mode, group=32, zeros=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", targets.EMULATED)
+@pytest.mark.parametrize("name", PRESETS)
+def test_no_spills_at_any_preset(target, name):
+    assert_no_spills(modules(target, W4A16, name) | modules(target, MODES[1], name, group=32, zeros=True))

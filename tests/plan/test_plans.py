@@ -1,0 +1,85 @@
+"""What the choice of launches promises, for every preset and size."""
+
+import dataclasses
+
+import pytest
+
+from vllm_rdna_moe import limits, targets
+from vllm_rdna_moe.activation import activation
+from vllm_rdna_moe.plan import Call, Mode, choose, plan, tokens_per_pass, variants
+from vllm_rdna_moe.plan.layer import triton_workspace_bytes
+from vllm_rdna_moe.presets import PRESETS
+from vllm_rdna_moe.runtime.device import three_axes
+from vllm_rdna_moe.shapes import layer_shape
+
+GFX1030 = targets.radeon("gfx1030")
+SIZES = [*range(1, 70), *(base << shift for shift in range(5, 15) for base in (3, 4))]
+MAIN_PRESETS = ["flash-next-ep4", "qwen3-30b", "qwen3.6-35b"]
+
+presets = pytest.mark.parametrize("name", PRESETS)
+modes = pytest.mark.parametrize(
+    "mode", [Mode(), Mode(fp32_accum=False), Mode(int8="always"), Mode(int8="prefill"), Mode(batch_invariant=True)]
+)
+
+
+def problem(name, tokens=1):
+    preset = PRESETS[name]
+    shape = layer_shape(preset.hidden, preset.intermediate, activation(preset.activation))
+    return shape, Call(tokens, preset.top_k, preset.experts, preset.global_experts)
+
+
+def first_pass(shape, call):
+    return dataclasses.replace(call, tokens=tokens_per_pass(shape, call))
+
+
+@presets
+@pytest.mark.parametrize("mode", [Mode(), Mode(fp32_accum=False), Mode(int8="always")])
+@pytest.mark.parametrize("tokens", range(1, 9))
+def test_decode_is_two_launches(name, mode, tokens):
+    assert len(plan(*problem(name, tokens), mode, GFX1030).launches) == 2
+
+
+@presets
+@modes
+@pytest.mark.parametrize("target", map(targets.radeon, targets.EMULATED), ids=targets.EMULATED)
+def test_start_up_foresees_every_size(name, mode, target):
+    foreseen = variants(*problem(name), mode, target)
+    for tokens in SIZES:
+        shape, call = problem(name, tokens)
+        assert choose(shape, first_pass(shape, call), mode, target) in foreseen
+
+
+@presets
+@modes
+def test_scratch_is_within_the_workspace_of_vllms_triton_path(name, mode):
+    for tokens in SIZES:
+        shape, call = problem(name, tokens)
+        assert plan(shape, first_pass(shape, call), mode, GFX1030).scratch_bytes <= triton_workspace_bytes(shape, call)
+
+
+@presets
+@modes
+def test_scratch_grows_no_faster_than_the_tokens(name, mode):
+    def per_token(tokens):
+        shape, call = problem(name, tokens)
+        return plan(shape, first_pass(shape, call), mode, GFX1030).scratch_bytes / tokens
+
+    assert all(per_token(tokens) <= per_token(2048) for tokens in range(4096, 20_481, 2048))
+
+
+@pytest.mark.parametrize("name", MAIN_PRESETS)
+def test_packing_adds_under_two_percent(name):
+    shape, _ = problem(name)
+    weights = 3 * shape.hidden * shape.intermediate
+    assert shape.gate_up.nbytes + shape.down.nbytes <= 1.02 * (weights / 2 + weights / 128 * 2)
+
+
+@modes
+@pytest.mark.parametrize(("hidden", "intermediate"), [(16, 16), (65_536, 16_384), (16_384, 65_536)])
+@pytest.mark.parametrize(("experts", "global_experts"), [(1, 1), (1, 4096), (1024, 1024), (1024, 2**20)])
+@pytest.mark.parametrize("tokens", [8, 1000, limits.MAX_TOKENS])
+def test_grids_stay_launchable_at_the_limits(mode, hidden, intermediate, experts, global_experts, tokens):
+    shape = layer_shape(hidden, intermediate, activation("silu"))
+    call = first_pass(shape, Call(tokens, limits.MAX_TOP_K, experts, global_experts))
+    for launch in plan(shape, call, mode, GFX1030).launches:
+        assert three_axes(launch.kernel, launch.grid)
