@@ -9,17 +9,18 @@ using u64 = unsigned long long;
 
 constexpr int WAVE = 32;
 
+// KERNEL takes a workgroup's threads and, for NVIDIA's register allocator, how many workgroups should fit a processor.
 #ifdef __AMDGCN__
 #define DEVICE __attribute__((device, always_inline)) inline
 #define CONSTEXPR __attribute__((host, device)) constexpr
 #define LDS __attribute__((shared))
-#define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define KERNEL(threads, ...) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #else
 #define DEVICE __device__ __forceinline__
 #define CONSTEXPR __host__ __device__ constexpr
 #define LDS __shared__
 #ifndef EXP_BLOCKS
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #else
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, EXP_BLOCKS) void
 #endif

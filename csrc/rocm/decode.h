@@ -92,7 +92,7 @@ struct WeightSegment {
                 scales[i][s] = matrix.scales(strip + s, pair, group, further);
                 zeros[i][s] = matrix.zeros(strip + s, pair, group, further);
                 UNROLL for (int j = 0; j < SPAN_LINES; ++j)
-                    codes[i][s][j] = matrix.codes(strip + s, pair, WHOLE ? lane_k : k, (WHOLE ? i * STRIDE : 0) + j * LINE);
+                    codes[i][s][j] = matrix.codes(strip + s, pair, WHOLE ? lane_k : k, WHOLE * i * STRIDE + j * LINE);
             }
         }
     }

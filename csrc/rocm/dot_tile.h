@@ -9,6 +9,7 @@
 struct DotTile {
     static constexpr int BAND = DOT_BAND, LANE_ROWS = BAND, COLUMN_LANES = WAVE, K_LANES = 1;
     static constexpr int ROW_PADDING = 0;  // Every lane reads the same address.
+    static constexpr int RESIDENT = 0;  // As many as the compiler likes.
     template <class T>
     using Sums = T[LANE_ROWS];
     static DEVICE u32 column_lane() { return lane_id(); }
@@ -16,7 +17,9 @@ struct DotTile {
     static DEVICE u32 row(int i) { return i; }
 
     static DEVICE void accumulate(u32 w, u32 x, float& sum, bool) { sum = dot2(w, x, sum); }
-    static DEVICE void accumulate(u32 w, u32 x, int& sum, bool fresh) { sum = fresh ? dot4<true>(w, x, sum) : dot4(w, x, sum); }
+    static DEVICE void accumulate(u32 w, u32 x, int& sum, bool fresh) {
+        sum = fresh ? dot4<true>(w, x, sum) : dot4(w, x, sum);
+    }
 
     // Sums run in ascending k, whatever the band: a row's bits do not depend on its company.
     // `fresh` says that the sums still hold one shared constant.

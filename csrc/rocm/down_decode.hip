@@ -19,7 +19,8 @@ KERNEL(SLOTS * WAVES * WAVE) down_decode(const u8* __restrict__ h, const u8* __r
 
     if (expert != NO_EXPERT) {
         const u8* row = h + u64(pair) * (DEPTH * Fp32::BYTES);
-        multiply_share<Fp32>(PackedMatrix(weights, expert), strip, row, wave % WAVES, 1, weight, segments[wave], shares[wave]);
+        const PackedMatrix matrix(weights, expert);
+        multiply_share<Fp32>(matrix, strip, row, wave % WAVES, 1, weight, segments[wave], shares[wave]);
     } else {
         if (CAS) return;
         if (lane_id() < WIDE * STRIP / 2) store(&shares[wave].column[lane_id() * 2], Vec<float, 2>{});

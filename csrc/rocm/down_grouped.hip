@@ -3,10 +3,10 @@
 #include "epilogues.h"
 #include "packed_columns.h"
 
-KERNEL(THREADS) down_grouped(const RowTile* __restrict__ tiles, const SortedRow* __restrict__ sorted,
-                             const u8* __restrict__ h_values, const float* __restrict__ h_steps,
-                             const float* __restrict__ h_row_steps, const u8* __restrict__ weights, u8* __restrict__ out,
-                             u32 weighted, u32 first_column, u32 out_columns) {
+KERNEL(THREADS, Tile::RESIDENT)
+down_grouped(const RowTile* __restrict__ tiles, const SortedRow* __restrict__ sorted, const u8* __restrict__ h_values,
+             const float* __restrict__ h_steps, const float* __restrict__ h_row_steps, const u8* __restrict__ weights,
+             u8* __restrict__ out, u32 weighted, u32 first_column, u32 out_columns) {
     const RowTile tile = tiles[group_y()];
     if (tile.rows == 0) return;
     const u32 out_column = group_x() * WORKGROUP_COLUMNS, column = first_column + out_column;

@@ -25,7 +25,8 @@ struct PartialEpilogue : SlabReader<4> {
         UNROLL for (int pass = 0; pass < PASSES; ++pass) {
             Vec<float, 4> partial;
             const u32 target = read(slab, row_terms, pass, partial.item);
-            at[pass] = reinterpret_cast<u64*>(out + (out_column + column()) * BYTES + u64(target) * (out_columns * BYTES));
+            u8* in_first_row = out + (out_column + column()) * BYTES;
+            at[pass] = reinterpret_cast<u64*>(in_first_row + u64(target) * (out_columns * BYTES));
             rounded[pass] = round_four(partial);
             live[pass] = row(pass) < rows && in_matrix(first_column);
             if (EPILOGUE == TO_SLOT && live[pass]) store(at[pass], partial);

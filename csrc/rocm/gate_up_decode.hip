@@ -31,5 +31,6 @@ KERNEL(THREADS) gate_up_decode(const u8* __restrict__ x, const u8* __restrict__ 
         }
     }
     if (zeroed && group_x() == 0)
-        zero_row(zeroed + token * (WIDTH * Dtype::BYTES), WIDTH, group_z() * THREADS + thread_id(), STRIPS / WIDE * THREADS);
+        zero_row(zeroed + token * (WIDTH * Dtype::BYTES), WIDTH, group_z() * THREADS + thread_id(),
+                 STRIPS / WIDE * THREADS);
 }

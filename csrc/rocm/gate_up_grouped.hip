@@ -37,10 +37,10 @@ struct ActivationEpilogue : SlabReader<GATED ? 16 : 8> {
     }
 };
 
-KERNEL(THREADS) gate_up_grouped(const RowTile* __restrict__ tiles, const SortedRow* __restrict__ sorted,
-                                const u8* __restrict__ x_values, const float* __restrict__ x_steps,
-                                const u8* __restrict__ weights, u8* __restrict__ h_values, float* __restrict__ h_steps,
-                                u32* __restrict__ h_row_steps, u32 weighted) {
+KERNEL(THREADS, Tile::RESIDENT)
+gate_up_grouped(const RowTile* __restrict__ tiles, const SortedRow* __restrict__ sorted,
+                const u8* __restrict__ x_values, const float* __restrict__ x_steps, const u8* __restrict__ weights,
+                u8* __restrict__ h_values, float* __restrict__ h_steps, u32* __restrict__ h_row_steps, u32 weighted) {
     const RowTile tile = tiles[group_y()];
     if (tile.rows == 0) return;
     const u32 first_column = group_x() * WORKGROUP_COLUMNS;

@@ -31,7 +31,8 @@ struct GptqColumns {
         if (!INT8) {  // int8 applies scales in fp32.
             _Pragma("unroll 8") for (u32 g = 0; g < GROUPS; ++g) {
                 const auto pairs = load<u32, 2>(all_scales + (g * COLUMNS + first) * 2);
-                UNROLL for (int c = 0; c < 4; ++c) peaks[c] = larger_number(peaks[c], magnitude(Fp16::item(pairs.item, c)));
+                UNROLL for (int c = 0; c < 4; ++c)
+                    peaks[c] = larger_number(peaks[c], magnitude(Fp16::item(pairs.item, c)));
             }
         }
         UNROLL for (int c = 0; c < 4; ++c)

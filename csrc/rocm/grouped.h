@@ -49,12 +49,13 @@ struct WeightChunk {
     }
 };
 
-DEVICE void multiply_band(const Line<LINE_WORDS> (&weights)[BATCH][4], const float (&scales)[4], const StagedChunk& chunk,
-                          int band, int step, Tile::Sums<float> (&sums)[4]) {
+DEVICE void multiply_band(const Line<LINE_WORDS> (&weights)[BATCH][4], const float (&scales)[4],
+                          const StagedChunk& chunk, int band, int step, Tile::Sums<float> (&sums)[4]) {
     const u8* x = chunk.values + band * Tile::BAND * ROW_BYTES + step * STEP * VALUE_BYTES;
 #if INT8
     float steps[Tile::LANE_ROWS];
-    UNROLL for (int i = 0; i < Tile::LANE_ROWS; ++i) steps[i] = chunk.steps[step / BATCH][band * Tile::BAND + Tile::row(i)];
+    UNROLL for (int i = 0; i < Tile::LANE_ROWS; ++i)
+        steps[i] = chunk.steps[step / BATCH][band * Tile::BAND + Tile::row(i)];
     Tile::Sums<int> totals[4];
     UNROLL for (int c = 0; c < 4; ++c)
         UNROLL for (int i = 0; i < Tile::LANE_ROWS; ++i) totals[c][i] = INTEGER_BASE_BITS;
@@ -71,7 +72,8 @@ DEVICE void multiply_band(const Line<LINE_WORDS> (&weights)[BATCH][4], const flo
 }
 
 template <bool GATHER, class Columns>
-DEVICE void multiply_tile(Stager<GATHER> stager, const Columns& columns, u32 rows, StagedChunk (&staged)[2], Sums& sums) {
+DEVICE void multiply_tile(Stager<GATHER> stager, const Columns& columns, u32 rows, StagedChunk (&staged)[2],
+                          Sums& sums) {
     WeightChunk<Columns> weights{columns};
     stager.request(0);
     UNROLL for (int step = 0; step < STEPS; ++step) weights.request(0, step);
@@ -106,8 +108,8 @@ constexpr int SLAB = larger(Tile::BAND, 4);
 static_assert(ROWS % SLAB == 0);
 
 struct alignas(16) Slab {
-    float rows[SLAB][WORKGROUP_COLUMNS / 32 * 36];
-    DEVICE float* at(u32 row, u32 column) { return &rows[row][column + column / 32 * 4]; }  // Padded against bank conflicts.
+    float rows[SLAB][WORKGROUP_COLUMNS / 32 * 36];  // Padded against bank conflicts.
+    DEVICE float* at(u32 row, u32 column) { return &rows[row][column + column / 32 * 4]; }
 };
 
 // result = sum * gain + bias * bias_gain
@@ -185,7 +187,8 @@ struct SlabReader {
         UNROLL for (int i = 0; i < RUN; i += 4) {
             const auto sums = load<float, 4>(slab.at(row(pass), column()) + i);
             UNROLL for (int j = 0; j < 4; ++j)
-                results[i + j] = HAS_BIAS ? multiply_add(sums[j], terms.gain, biases[i + j] * terms.bias_gain) : sums[j] * terms.gain;
+                results[i + j] = HAS_BIAS ? multiply_add(sums[j], terms.gain, biases[i + j] * terms.bias_gain)
+                                          : sums[j] * terms.gain;
         }
         return terms.target;
     }

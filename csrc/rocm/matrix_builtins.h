@@ -9,6 +9,7 @@
 struct MatrixTile {
     static constexpr int BAND = 16;
     static constexpr int ROW_PADDING = 16;  // Lanes read different rows at the same k: this spreads them over banks.
+    static constexpr int RESIDENT = INT8 && ROWS > 32 ? 1 : 2;  // One's epilogue then overlaps another's main loop.
 
 #if defined(__GFX11__) || defined(__GFX12__)
     static constexpr int COLUMN_LANES = 16, LANE_ROWS = 8;
@@ -85,7 +86,8 @@ struct MatrixTile {
         UNROLL for (int k = 0; k < WORDS; k += 2)
             UNROLL for (int r = 0; r < 2; ++r)
                 UNROLL for (int c = 0; c < 4; c += 2)
-                    accumulate(lines[r].word + k, w[c].word + k, w[c + 1].word + k, sums[c] + 2 * r, sums[c + 1] + 2 * r);
+                    accumulate(lines[r].word + k, w[c].word + k, w[c + 1].word + k,
+                               sums[c] + 2 * r, sums[c + 1] + 2 * r);
     }
 #else
 #error "This target has no matrix unit"

@@ -9,7 +9,7 @@ constexpr int THREADS = WAVES * WAVE;
 // One workgroup lists one expert's pairs, in their own order, and cuts the list into tiles.
 //
 // It needs no other workgroup: its list starts at the number of pairs with a lower expert, and its tiles at
-// start / tile_rows + expert, which leaves every expert room. So there are pairs / tile_rows + experts tiles, some empty.
+// start / tile_rows + expert, which leaves every expert room. So of pairs / tile_rows + experts tiles, some are empty.
 // `Pairs` has a `count`; `experts_of`, for every WAVE-th pair from `first`, held to `last`; and `place(pair, row)`.
 template <class Pairs>
 DEVICE void sort_pairs(const Pairs& pairs, u32 expert, u32 experts, RowTile* tiles, u32 tile_rows) {

@@ -1,4 +1,4 @@
-// The first `experts` workgroups sort the pairs by expert. The rest encode x, a row a wave, and zero `zeroed`, if given.
+// The first `experts` workgroups sort the pairs by expert. The rest encode x, a row a wave, and zero any `zeroed`.
 // A pair's target is its token if `zeroed` is given, for the CAS epilogue, and otherwise its own slot.
 #include "output.h"
 #include "prepare.h"

@@ -53,14 +53,18 @@ struct Stager {
                 inverse_row_step[i] = invert_power_of_two(input.row_steps[row]);
             }
         }
-        if (INT8) step_at[0] = (source(sorted, tile, thread_id() % ROWS) * (DEPTH / BLOCK) + thread_id() / ROWS % CHUNK_BLOCKS) * 4;
+        if (INT8) {
+            const u32 row = source(sorted, tile, thread_id() % ROWS);
+            step_at[0] = (row * (DEPTH / BLOCK) + thread_id() / ROWS % CHUNK_BLOCKS) * 4;
+        }
     }
 
     DEVICE void request(u32 k) {
         const u8* all_steps = reinterpret_cast<const u8*>(input.steps);
         UNROLL for (int i = 0; i < PIECES; ++i) {
             values[i] = load<u32, 4>(input.values + (value_at[i] + k * VALUE_BYTES));
-            if (RESCALE || (INT8 && i == 0)) steps[i] = *reinterpret_cast<const float*>(all_steps + (step_at[i] + k / BLOCK * 4));
+            if (RESCALE || (INT8 && i == 0))
+                steps[i] = *reinterpret_cast<const float*>(all_steps + (step_at[i] + k / BLOCK * 4));
         }
     }
 
@@ -68,7 +72,8 @@ struct Stager {
         UNROLL for (int i = 0; i < PIECES; ++i) {
             if (RESCALE) {
                 const float ratio = steps[i] * inverse_row_step[i];
-                UNROLL for (int j = 0; j < 4; ++j) values[i][j] = multiply_fp16(values[i][j], to_fp16_exact(ratio, ratio));
+                const u32 ratios = to_fp16_exact(ratio, ratio);
+                UNROLL for (int j = 0; j < 4; ++j) values[i][j] = multiply_fp16(values[i][j], ratios);
             }
             if ((i + 1) * THREADS <= ROWS * ROW_PIECES || row_of(i) < ROWS)
                 store(chunk.values + row_of(i) * ROW_BYTES + byte_of_piece(), values[i]);

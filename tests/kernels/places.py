@@ -49,9 +49,15 @@ class Place:
 
     @contextlib.contextmanager
     def running(self):
-        if self.matrix and not self.target and "gfx103" in getattr(torch.cuda.get_device_properties(0), "gcnArchName", ""):
+        if (
+            self.matrix
+            and not self.target
+            and "gfx103" in getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")
+        ):
             pytest.skip("this card has no matrix unit")
-        emulated = emulation(self.target, True, self.seed, self.truncating_dot) if self.target else contextlib.nullcontext()
+        emulated = (
+            emulation(self.target, True, self.seed, self.truncating_dot) if self.target else contextlib.nullcontext()
+        )
         with emulated as trace, poisoned_memory():
             yield trace
 
@@ -66,7 +72,9 @@ class Place:
         y = self.run(weights, x, topk_weights, topk_ids, expert_map, mode)
         expected = reference.experts(x, weights, topk_weights, topk_ids, expert_map, mode.weight_on_input)
         assert (y.shape, y.dtype) == (x.shape, x.dtype)
-        assert reference.row_errors(y, expected).max() <= reference.tolerance(x.dtype, mode.fp32_accum, mode.int8 != "never")
+        assert reference.row_errors(y, expected).max() <= reference.tolerance(
+            x.dtype, mode.fp32_accum, mode.int8 != "never"
+        )
         return y
 
 

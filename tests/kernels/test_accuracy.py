@@ -22,8 +22,10 @@ from tests.kernels.places import (
     on_gfx1030_and_gpu,
 )
 from vllm_rdna_moe import activation, fused_experts, pack_experts, reference, synthetic
+from vllm_rdna_moe.plan import plan
 from vllm_rdna_moe.presets import PRESETS
 from vllm_rdna_moe.runtime import emulation
+from vllm_rdna_moe.targets import radeon
 
 # With 8 experts and top-2: both decode tilings, short tiles, and tall tiles with several to an expert.
 EVERY_TILING = (1, 5, 14, 110)
@@ -41,7 +43,9 @@ def test_every_tiling(place, mode, group, zeros):
 @on_gfx1030_and_gpu
 @both_formats
 @both_paths
-@pytest.mark.parametrize(("group", "zeros"), [(32, False), (64, False), (64, True), (128, True), (96, True), (16, True), (-1, False)])
+@pytest.mark.parametrize(
+    ("group", "zeros"), [(32, False), (64, False), (64, True), (128, True), (96, True), (16, True), (-1, False)]
+)
 def test_groups(place, mode, tokens, group, zeros):
     place.check(layer(group=group, zeros=zeros), *batch(tokens), mode=mode)
 
@@ -167,3 +171,14 @@ def test_presets_on_the_emulator(preset, ranks):
 @pytest.mark.parametrize(("preset", "ranks"), shards(slow=[]))
 def test_presets_on_a_gpu(place, preset, ranks):
     check_shard(place, preset, ranks)
+
+
+@pytest.mark.gpu
+@every_mode
+@pytest.mark.parametrize(("group", "zeros"), [(128, False), (32, True)])
+def test_the_tiles_of_gfx1030_on_a_gpu(monkeypatch, mode, group, zeros):
+    """Whichever tiles this GPU would choose, those that ship for gfx1030 also meet real concurrency."""
+    monkeypatch.setattr("vllm_rdna_moe.ops.layer.plan", lambda *problem: plan(*problem[:-1], radeon("gfx1030")))
+    weights = layer(8, 2048, 768, group, zeros=zeros)
+    for tokens in EVERY_TILING:
+        Place(None).check(weights, *batch(tokens, 2048, experts=8, skewed=True), mode=mode)

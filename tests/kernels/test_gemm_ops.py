@@ -56,14 +56,21 @@ class Problem:
         top_k, pairs = 1 if self.rows_are_pairs else TOP_K, self.tokens * TOP_K
         a = synthetic.activations(pairs // top_k, self.depth) * self.size
 
-        expected = torch.einsum("pk,pkn->pn", a.double().repeat_interleave(top_k, 0), matrices[topk_ids.flatten().long()])
+        expected = torch.einsum(
+            "pk,pkn->pn", a.double().repeat_interleave(top_k, 0), matrices[topk_ids.flatten().long()]
+        )
         expected *= (topk_ids.flatten() != self.skipped)[:, None] if self.skipped is not None else 1
         expected *= topk_weights.view(-1, 1) if weigh else 1
         expected = expected.unflatten(0, (-1, output_topk or 1)).sum(1)
 
         c = torch.full(expected.shape, torch.nan if fp32_accum else 0, dtype=torch.float16, device=place.device)
         packed = words(codes.unflatten(1, (-1, 8))[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].transpose(2, 3)).contiguous()
-        tensors = [packed, scales, words(stored.unflatten(2, (-1, 8))), topk_weights.flatten() if weigh else torch.empty(0)]
+        tensors = [
+            packed,
+            scales,
+            words(stored.unflatten(2, (-1, 8))),
+            topk_weights.flatten() if weigh else torch.empty(0),
+        ]
         tensors = [tensor.to(place.device) for tensor in (a, *tensors, *align(topk_ids, self.block, self.skipped))]
         last = (fp32_accum, self.v2) if op is moe_gptq_gemm_rdna2 else (self.v2, fp32_accum)
         with place.running():

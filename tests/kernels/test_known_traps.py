@@ -158,7 +158,9 @@ def test_ids_out_of_range_add_nothing(place, tokens, expert_map):
     x, topk_weights, topk_ids = batch(tokens)
     wild, skipped = topk_ids.clone(), topk_ids.clone()
     wild[:3, 0], skipped[:3, 0] = torch.tensor([4, -7, 2**31 - 1], dtype=torch.int32), -1
-    assert torch.equal(place.run(layer(), x, topk_weights, wild, expert_map), place.check(layer(), x, topk_weights, skipped))
+    assert torch.equal(
+        place.run(layer(), x, topk_weights, wild, expert_map), place.check(layer(), x, topk_weights, skipped)
+    )
 
 
 @on_gfx1030_and_gpu
@@ -218,7 +220,9 @@ def test_a_nan_stays_in_its_row_and_is_not_swallowed(place, mode, tokens, poison
     y = place.run(layer(), x, *routing, mode=mode)
     assert not y[1].isfinite().any()
     others = torch.arange(tokens) != 1
-    assert reference.row_errors(y, expected)[others].max() <= reference.tolerance(x.dtype, mode.fp32_accum, mode.int8 != "never")
+    assert reference.row_errors(y, expected)[others].max() <= reference.tolerance(
+        x.dtype, mode.fp32_accum, mode.int8 != "never"
+    )
 
 
 @on_gfx1030_and_gpu
@@ -273,7 +277,9 @@ def test_a_graph_survives_a_large_eager_call(mode):
         y = run(*inputs)
     run(*(tensor.cuda() for tensor in batch(4096)))
     # These take the memory that the eager call's scratch has just given back.
-    canaries = [torch.full((2**power,), 7, dtype=torch.uint8, device="cuda") for power in range(8, 23) for _ in range(3)]
+    canaries = [
+        torch.full((2**power,), 7, dtype=torch.uint8, device="cuda") for power in range(8, 23) for _ in range(3)
+    ]
     for seed in range(1, 4):
         for tensor, fresh in zip(inputs[1:], synthetic.routing(1, 2, 4, seed=seed), strict=True):
             tensor.copy_(fresh)

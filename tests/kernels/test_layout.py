@@ -32,7 +32,9 @@ def test_unpack_inverts_pack_exactly(dtype):
 @pytest.mark.parametrize(("group", "zeros"), [(128, False), (32, True)])
 def test_packing_adds_under_two_percent(name, group, zeros):
     preset = PRESETS[name]
-    shape = layer_shape(preset.hidden, preset.intermediate, activation.activation("silu"), (group, group), (zeros, zeros))
+    shape = layer_shape(
+        preset.hidden, preset.intermediate, activation.activation("silu"), (group, group), (zeros, zeros)
+    )
     checkpoint = 3 * preset.hidden * preset.intermediate * (0.5 + (2 + zeros / 2) / group)
     assert shape.gate_up.nbytes + shape.down.nbytes <= 1.02 * checkpoint
 
@@ -47,7 +49,9 @@ def test_packing_leaves_its_arguments_alone():
 def test_the_reference_on_a_layer_worked_out_on_paper():
     w13, w2 = torch.full((1, 32, 8), 0x88, dtype=torch.uint8), torch.full((1, 16, 8), 0x88, dtype=torch.uint8)
     w13[0, 0, 0], w13[0, 16, 0], w2[0, 5, 0] = 0x8A, 0xB8, 0x87  # gate = 2 x0 / 2, up = 3 x1 / 2, y5 = -4 h0
-    weights = reference.Weights(w13, torch.full((1, 32, 1), 0.5), w2, torch.full((1, 16, 1), 4.0), -1, activation="relu2")
+    weights = reference.Weights(
+        w13, torch.full((1, 32, 1), 0.5), w2, torch.full((1, 16, 1), 4.0), -1, activation="relu2"
+    )
     x = torch.tensor([[3.0, 2.0] + [1.0] * 14])
     y = reference.experts(x, weights, torch.tensor([[0.5]]), torch.tensor([[0]]))
     assert y.tolist() == [[0] * 5 + [0.5 * -4 * 3**2 * 3] + [0] * 10]

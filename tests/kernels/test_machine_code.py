@@ -50,7 +50,9 @@ def test_dots_epilogues_and_spills_on_gfx1030(mode):
         elif kernel.name.endswith("_decode"):
             assert dot in text
         adds_by_cas = not mode.fp32_accum and kernel.name.startswith(("down", "gemm"))
-        assert set(re.findall(r"\w+_(?:cmpswap|cmpst)\w*", text)) == ({"global_atomic_cmpswap_x2"} if adds_by_cas else set())
+        assert set(re.findall(r"\w+_(?:cmpswap|cmpst)\w*", text)) == (
+            {"global_atomic_cmpswap_x2"} if adds_by_cas else set()
+        )
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])

@@ -41,7 +41,11 @@ def cases(draw, most_size, most_tokens):
 def sweep(place, examples, salt, most_size=400, most_tokens=80):
     @seed(salt)
     @settings(
-        max_examples=examples, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
     )
     @given(cases(most_size, most_tokens))
     def run(case):

@@ -7,8 +7,7 @@ import torch
 
 from .. import reference, settings, synthetic
 from ..kernel import Kernel
-from ..plan import Call, Mode, Variant, plan_variant, variants
-from ..plan.tiles import Decode
+from ..plan import Call, Decode, Mode, Variant, plan_variant, variants
 from ..runtime import device_for
 from ..shapes import LayerShape
 from ..targets import Target
@@ -63,7 +62,9 @@ def _check(shape: LayerShape, call: Call, mode: Mode, device: torch.device, targ
     pattern = torch.tensor([1, 0, 1, 1, -1, 1, 1], dtype=torch.int32, device=device)
     topk_ids = pattern.repeat(tokens * call.top_k)[: tokens * call.top_k].view(tokens, call.top_k)
     # On the CPU, because vLLM's batch-invariant mode replaces a GPU's matrix products by ones that have no fp64.
-    expected = reference.experts(x.cpu(), weights.to("cpu"), topk_weights.cpu(), topk_ids.cpu(), None, mode.weight_on_input)
+    expected = reference.experts(
+        x.cpu(), weights.to("cpu"), topk_weights.cpu(), topk_ids.cpu(), None, mode.weight_on_input
+    )
 
     for variant in variants(shape, call, mode, target):
         rows = min(tokens, 2) if isinstance(variant, Decode) else tokens

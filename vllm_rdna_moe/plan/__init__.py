@@ -4,10 +4,12 @@ from .gemm import GemmCall, plan_gemm
 from .launches import Launch, Plan
 from .layer import plan, plan_variant, variants
 from .problem import Call, Mode
-from .tiles import Variant, choose, tokens_per_pass
+from .tiles import choose, tokens_per_pass
+from .variant import Decode, Variant
 
 __all__ = [
     "Call",
+    "Decode",
     "GemmCall",
     "Launch",
     "Mode",

@@ -10,7 +10,8 @@ from .launches import Launch, Plan, kernel, named
 from .layer import PREPARE_WAVES
 from .problem import Call, Mode
 from .slots import Epilogue
-from .tiles import SHORT_ROWS_PER_EXPERT, WORKGROUP_COLUMNS, encoded_block, grouped_tiles
+from .tiles import grouped_tiles
+from .variant import WORKGROUP_COLUMNS, encoded_block
 
 _MOST_TILES = 2**16 - 1  # A grid's second axis.
 
@@ -39,8 +40,7 @@ def plan_gemm(call: GemmCall, mode: Mode, target: Target) -> Plan:
     """Return the launches. With the fp32 epilogue and `output_topk`, "topk_ids" must hold -1 for every id."""
     int8 = mode.int8 != "never"
     matrix = padded_matrix(call.columns, call.depth, call.group, has_zeros=True, has_bias=False)
-    short = call.ids <= SHORT_ROWS_PER_EXPERT * call.experts
-    variant = grouped_tiles([matrix], short, int8, mode, target)
+    variant = grouped_tiles([matrix], call.ids / call.experts, int8, mode, target)
     block = encoded_block(matrix, int8)
     tiles = call.entries // variant.rows + call.experts
     if tiles > _MOST_TILES:

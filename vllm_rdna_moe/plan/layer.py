@@ -1,5 +1,6 @@
 """The launches of an expert layer."""
 
+import bisect
 import dataclasses
 import functools
 
@@ -11,20 +12,10 @@ from . import slots
 from .launches import ROUTING, Launch, Plan, kernel, named
 from .problem import Call, Mode
 from .slots import Epilogue
-from .tiles import (
-    DECODE_TOKENS,
-    WORKGROUP_COLUMNS,
-    Decode,
-    Grouped,
-    Variant,
-    choose,
-    decode_segments,
-    encoded_block,
-    tokens_per_pass,
-)
+from .tiles import choose
+from .variant import WORKGROUP_COLUMNS, Decode, Grouped, Variant, encoded_block
 
 PREPARE_WAVES = 8
-_DECODE_WAVES = 16  # At most, in a workgroup. Their segments then take 29 KiB of LDS.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,9 +26,15 @@ def plan(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Plan:
 
 def variants(shape: LayerShape, call: Call, mode: Mode, target: Target) -> list[Variant]:
     """Return every variant that a call like this one takes at some number of tokens."""
-    most = tokens_per_pass(shape, dataclasses.replace(call, tokens=MAX_TOKENS))
-    calls = (dataclasses.replace(call, tokens=tokens) for tokens in (*range(1, DECODE_TOKENS + 2), most))
-    return list(dict.fromkeys(choose(shape, each, mode, target) for each in calls))
+
+    def at(tokens: int) -> Variant:
+        return choose(shape, dataclasses.replace(call, tokens=tokens), mode, target)
+
+    sizes, found = range(1, MAX_TOKENS + 1), []
+    while sizes:
+        found.append(at(sizes[0]))
+        sizes = sizes[bisect.bisect_left(sizes, True, key=lambda tokens: at(tokens) != found[-1]) :]
+    return found
 
 
 def plan_variant(shape: LayerShape, call: Call, mode: Mode, variant: Variant) -> Plan:
@@ -54,26 +51,23 @@ def triton_workspace_bytes(shape: LayerShape, call: Call) -> int:
 
 
 def _decode(shape: LayerShape, call: Call, mode: Mode, variant: Decode) -> Plan:
-    common = {"BF16": call.bf16, "INT8": variant.int8, "WIDE": variant.wide}
-    columns = variant.wide * STRIP
+    common = {"BF16": call.bf16, "INT8": variant.int8}
     input_weights, output_weights = ("topk_weights", None) if mode.weight_on_input else (None, "topk_weights")
 
-    segment, waves = decode_segments(shape.gate_up.depth, _DECODE_WAVES // 2)
-    constants = {**common, **shape.gate_up.constants(), **shape.activation.constants()}
+    constants = {**common, **variant.gate_up.constants(), **shape.gate_up.constants(), **shape.activation.constants()}
     gate_up = Launch(
-        kernel("gate_up_decode", waves, constants | {"WIDTH": shape.hidden, "SEGMENT": segment, "WAVES": waves}),
-        (call.top_k, call.tokens, shape.gate_up.columns // columns),
+        kernel("gate_up_decode", variant.gate_up.waves, constants | {"WIDTH": shape.hidden}),
+        (call.top_k, call.tokens, shape.gate_up.columns // (variant.gate_up.wide * STRIP)),
         {"x": "x", "weights": "w13", "input_weights": input_weights, "h": "h"}
         | {"zeroed": None if mode.fp32_accum else "y", **ROUTING, "top_k": call.top_k, "x_stride": "x_stride"},
     )
 
     together = call.top_k if mode.fp32_accum else 1
-    segment, waves = decode_segments(shape.down.depth, _DECODE_WAVES // together)
-    constants = {**common, **shape.down.constants(), "WIDTH": shape.down.depth, "SEGMENT": segment, "WAVES": waves}
+    constants = {**common, **variant.down.constants(), **shape.down.constants(), "WIDTH": shape.down.depth}
     constants |= {"CAS": not mode.fp32_accum, "SLOTS": together, "TOP_K": call.top_k}
     down = Launch(
-        kernel("down_decode", together * waves, constants),
-        (call.pairs // together, shape.hidden // columns),
+        kernel("down_decode", together * variant.down.waves, constants),
+        (call.pairs // together, shape.hidden // (variant.down.wide * STRIP)),
         {"h": "h", "weights": "w2", "output_weights": output_weights, "y": "y", **ROUTING},
     )
     return Plan((gate_up, down), {"h": call.pairs * shape.down.depth * 4})

@@ -5,7 +5,7 @@ from enum import IntEnum
 from ..shapes import ceil_div
 from .launches import ROUTING, WAVE, Launch, Plan, kernel
 from .problem import Call
-from .tiles import WORKGROUP_COLUMNS
+from .variant import WORKGROUP_COLUMNS
 
 LIVE_BYTES = 32 * 2**20  # With the weights streaming past them, this many stay in a V620's 128 MB cache.
 _SUM_WAVES = 2

@@ -1,13 +1,14 @@
-"""The choice of path and tiles. It rests on gfx1030's counts and limits, and none of it is timed on a Radeon."""
+"""The choice of path and tiles.
 
-import math
-from dataclasses import dataclass
+A Radeon's rests on its counts and limits, and none of it is timed on one. NVIDIA's was timed on an H200. It has no
+fp16 dot, so it spends registers and time on conversions that a Radeon does not make, and gets its own numbers.
+"""
 
 from ..layout import STRIP
 from ..shapes import LayerShape, Matrix, ceil_div, round_up
 from ..targets import Family, Target
-from .launches import Constants
 from .problem import Call, Mode
+from .variant import Decode, Grouped, Stream, Variant, encoded_block
 
 # Decode reads an expert once for each of its tokens. Up to 8 tokens, saving the grouped path's three or more further
 # launches always pays, since the repeats come from the cache. Below 16 it pays while few tokens share an expert.
@@ -17,87 +18,45 @@ DECODE_TOKENS = 15
 SHORT_ROWS_PER_EXPERT = 4
 # Two strips a workgroup halve the work of encoding the row. From 3 tokens there are workgroups enough for that.
 WIDE_TOKENS = 3
-
 # This many local rows fill the card many times over. A larger call runs in parts, so sort and scratch stop growing.
 ROWS_PER_PASS = 32_768
 
-WORKGROUP_COLUMNS = 256
+_DECODE_WAVES = 16  # At most, in a workgroup. Their segments then take 29 KiB of LDS.
 _MATRIX_STEP: dict[Family, int] = {"rdna3": 16, "rdna4": 32, "nvidia": 64}  # k of one product in matrix_builtins.h
 
-
-@dataclass(frozen=True)
-class Decode:
-    """Two launches, with `wide` strips a workgroup."""
-
-    int8: bool
-    wide: int
-
-
-@dataclass(frozen=True)
-class Grouped:
-    """Tiles of up to `rows` rows, skipped `band` rows at a time. A band of 0 is the matrix unit's."""
-
-    int8: bool
-    rows: int
-    band: int
-    waves: int
-    chunk: int
-
-    def constants(self, matrix: Matrix) -> Constants:
-        """Return what csrc/rocm/tiling.h is compiled with."""
-        block = encoded_block(matrix, self.int8)
-        chunk = min(self.chunk, 2 * block)  # A thread stages at most one step.
-        tile = {"ROWS": self.rows, "DOT_BAND": self.band, "MATRIX": not self.band, "WAVES": self.waves}
-        return {"INT8": self.int8, "BLOCK": block, "CHUNK": chunk, **tile}
-
-
-Variant = Decode | Grouped
-
-
-def encoded_block(matrix: Matrix, int8: bool) -> int:
-    """Return how many of the grouped path's activations share a step. In int8 they must share a scale too."""
-    return math.gcd(matrix.group, 64) if int8 else 64
+_NVIDIA_DECODE_TOKENS = 64  # Below this, short dot tiles are too few to fill an H200.
+_NVIDIA_SEGMENT = 640  # Of fp32 inputs. A longer one costs more in registers than it saves.
+_NVIDIA_LOW_ROWS_PER_EXPERT = 24
 
 
 def choose(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Variant:
-    """Return the path and tiles for a call."""
+    """Return the path and tiles for a call. Each variant serves one unbroken range of token counts."""
+    matrices = [shape.gate_up, shape.down]
+    short = call.rows_per_expert <= SHORT_ROWS_PER_EXPERT
     few = call.tokens <= ALWAYS_DECODE_TOKENS or (call.tokens <= DECODE_TOKENS and call.rows_per_expert <= 1)
+    if target.family == "nvidia" and not _on_matrix_unit(matrices, mode.int8 == "always", mode, target):
+        few |= short and call.tokens <= _NVIDIA_DECODE_TOKENS
     # Under batch invariance every size takes the grouped path, whose order of summation is the same for any tile.
     if few and not mode.batch_invariant:
-        return Decode(mode.int8 == "always", 2 if call.tokens >= WIDE_TOKENS and shape.hidden % (2 * STRIP) == 0 else 1)
-    short = call.rows_per_expert <= SHORT_ROWS_PER_EXPERT
+        return _decode(shape, call, mode, target)
     int8 = mode.int8 == "always" or (mode.int8 == "prefill" and (mode.batch_invariant or not short))
-    return grouped_tiles([shape.gate_up, shape.down], short, int8, mode, target)
+    return grouped_tiles(matrices, call.rows_per_expert, int8, mode, target)
 
 
-def grouped_tiles(matrices: list[Matrix], short: bool, int8: bool, mode: Mode, target: Target) -> Grouped:
+def grouped_tiles(matrices: list[Matrix], rows_per_expert: float, int8: bool, mode: Mode, target: Target) -> Grouped:
     """Return the tallest tile that 256 registers hold, or a short one that leaves room for more waves."""
-    if mode.matrix and not target.has_matrix_unit:
-        raise ValueError(f"{target.name} has no matrix unit")
-    wanted = target.family in ("rdna3", "rdna4") if mode.matrix is None else mode.matrix
-    # One integer product must lie within one block.
-    fits = wanted and all(encoded_block(matrix, int8) >= _MATRIX_STEP[target.family] for matrix in matrices)
-    if fits and (mode.batch_invariant or not short):
-        if target.family == "nvidia":
-            return Grouped(int8, rows=64, band=0, waves=8, chunk=64)
+    short, matrix = rows_per_expert <= SHORT_ROWS_PER_EXPERT, _on_matrix_unit(matrices, int8, mode, target)
+    if target.family == "nvidia":
+        if matrix:
+            low = rows_per_expert <= _NVIDIA_LOW_ROWS_PER_EXPERT
+            return Grouped(int8, rows=32 if low else 64, band=0, waves=8, chunk=128 if low else 64)
+        if not int8:  # With its conversions, a taller tile's loop overflows the instruction cache.
+            return Grouped(False, rows=8, band=2, waves=2, chunk=32)
+    if matrix and (mode.batch_invariant or not short):
         return Grouped(int8, rows=32 if int8 else 64, band=0, waves=4, chunk=64 if int8 else 32)
     if short:
         return Grouped(int8, rows=8, band=2, waves=2, chunk=64)
     return Grouped(True, rows=24, band=2, waves=2, chunk=64) if int8 else Grouped(False, 32, band=4, waves=2, chunk=32)
-
-
-def decode_segments(depth: int, most_waves: int) -> tuple[int, int]:
-    """Return how many k a wave takes at once, and how many waves share a row.
-
-    Longer segments than 512 cost registers and save nothing, unless one takes the whole row.
-    """
-
-    def instructions(segment: int) -> int:
-        return ceil_div(depth, segment) * (segment // 64 * 38 + 100)  # 38 a load; 100 to encode and sum a segment.
-
-    segment = round_up(depth, 128) if depth <= 768 else min((512, 384, 256), key=instructions)
-    count = ceil_div(depth, segment)
-    return segment, ceil_div(count, ceil_div(count, most_waves))
 
 
 def tokens_per_pass(shape: LayerShape, call: Call) -> int:
@@ -105,3 +64,35 @@ def tokens_per_pass(shape: LayerShape, call: Call) -> int:
     addressable = 2**30 // max(shape.gate_up.depth, shape.down.depth)  # Offsets into encoded rows have 31 bits.
     pairs = min(ROWS_PER_PASS * min(call.global_experts, 4 * call.experts) // call.experts, addressable)
     return ceil_div(call.tokens, ceil_div(call.tokens, pairs // call.top_k))
+
+
+def _on_matrix_unit(matrices: list[Matrix], int8: bool, mode: Mode, target: Target) -> bool:
+    if mode.matrix and not target.has_matrix_unit:
+        raise ValueError(f"{target.name} has no matrix unit")
+    wanted = target.family in ("rdna3", "rdna4") if mode.matrix is None else mode.matrix
+    # One integer product must lie within one block.
+    return wanted and all(encoded_block(matrix, int8) >= _MATRIX_STEP[target.family] for matrix in matrices)
+
+
+def _decode(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Decode:
+    wide = 2 if call.tokens >= WIDE_TOKENS and shape.hidden % (2 * STRIP) == 0 else 1
+    gate_up = Stream.of(wide, shape.gate_up.depth, _segment(shape.gate_up.depth), _DECODE_WAVES // 2)
+
+    depth, slots = shape.down.depth, call.top_k if mode.fp32_accum else 1
+    if target.family != "nvidia":
+        down = Stream.of(wide, depth, _segment(depth), _DECODE_WAVES // slots)
+    elif depth <= _NVIDIA_SEGMENT:
+        down = Stream.of(1, depth, _segment(depth), 1)
+    else:
+        waves = ceil_div(depth, 256 if call.tokens < WIDE_TOKENS else 768)
+        down = Stream.of(1, depth, 256, min(waves, 24 // slots))
+    return Decode(mode.int8 == "always", gate_up, down)
+
+
+def _segment(depth: int) -> int:
+    """Return how many k a wave takes at once. Over 512 costs registers and saves nothing, unless it is the whole row."""
+
+    def instructions(segment: int) -> int:
+        return ceil_div(depth, segment) * (segment // 64 * 38 + 100)  # 38 a load; 100 to encode and sum a segment.
+
+    return round_up(depth, 128) if depth <= 768 else min((512, 384, 256), key=instructions)
