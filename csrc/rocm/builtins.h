@@ -19,11 +19,7 @@ constexpr int WAVE = 32;
 #define DEVICE __device__ __forceinline__
 #define CONSTEXPR __host__ __device__ constexpr
 #define LDS __shared__
-#ifndef EXP_BLOCKS
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
-#else
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, EXP_BLOCKS) void
-#endif
 #endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
@@ -177,9 +173,6 @@ DEVICE float from_fp16(u32 pair, int half) {
     return value;
 }
 DEVICE float dot2(u32 a, u32 b, float sum) {
-#ifdef EXP_NOCVT
-    return fmaf(bits_as<float>(a), bits_as<float>(b), fmaf(bits_as<float>(a), bits_as<float>(b), sum));
-#endif
     return fmaf(from_fp16(a, 1), from_fp16(b, 1), fmaf(from_fp16(a, 0), from_fp16(b, 0), sum));
 }
 template <bool KEEP = false>

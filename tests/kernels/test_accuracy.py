@@ -162,13 +162,13 @@ def check_shard(place, preset, ranks):
             place.check(weights, x, topk_weights, topk_ids, synthetic.expert_map(2, preset.top_k), mode)
 
 
-@pytest.mark.parametrize(("preset", "ranks"), shards(slow=[pytest.mark.slow]))
+@pytest.mark.parametrize(("preset", "ranks"), list(shards(slow=[pytest.mark.slow])))
 def test_presets_on_the_emulator(preset, ranks):
     check_shard(Place("gfx1030"), preset, ranks)
 
 
 @pytest.mark.parametrize("place", GPU[:1])
-@pytest.mark.parametrize(("preset", "ranks"), shards(slow=[]))
+@pytest.mark.parametrize(("preset", "ranks"), list(shards(slow=[])))
 def test_presets_on_a_gpu(place, preset, ranks):
     check_shard(place, preset, ranks)
 

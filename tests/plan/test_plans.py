@@ -41,7 +41,7 @@ def test_decode_is_two_launches(name, mode, tokens):
 
 @presets
 @modes
-@pytest.mark.parametrize("target", map(targets.radeon, targets.EMULATED), ids=targets.EMULATED)
+@pytest.mark.parametrize("target", [targets.radeon(name) for name in targets.EMULATED], ids=targets.EMULATED)
 def test_start_up_foresees_every_size(name, mode, target):
     foreseen = variants(*problem(name), mode, target)
     for tokens in SIZES:

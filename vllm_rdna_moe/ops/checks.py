@@ -34,6 +34,10 @@ def check_tensor(
         not isinstance(wanted, str) and size != wanted for size, wanted in zip(tensor.shape, shape, strict=True)
     ):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    check_device(name, tensor, device)
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the weights are on {device}")
 

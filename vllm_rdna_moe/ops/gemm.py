@@ -9,7 +9,7 @@ from .. import limits
 from ..plan import GemmCall, Mode, plan_gemm
 from ..runtime import device_for
 from ..shapes import DEPTH_MULTIPLE, ceil_div, round_up
-from .checks import check_in_place, check_tensor, integer, require_tensors
+from .checks import check_device, check_in_place, check_tensor, integer, require_tensors
 from .execute import NAMESPACE, Bindings, execute, with_aligned_rows
 
 _TENSORS = (
@@ -84,7 +84,11 @@ def moe_w4a8_gemm_rdna2(
 def _call(
     tensors: tuple[Tensor, ...], integers: tuple[int, ...], weigh: bool, v2: bool, fp32_accum: bool | None, int8: bool
 ) -> None:
-    require_tensors(**dict(zip(_TENSORS, tensors, strict=True)))
+    named = dict(zip(_TENSORS, tensors, strict=True))
+    require_tensors(**named)
+    for name, tensor in named.items():  # Here, because one meta tensor would send the call to the fake op.
+        if name != "topk_weights" or weigh:
+            check_device(name, tensor, named["b_q_weight"].device)
     top_k, block_size_m, output_topk = (integer(name, value) for name, value in zip(_INTEGERS, integers, strict=True))
     mode = Mode.resolve(fp32_accum, int8)
     _moe_gemm(

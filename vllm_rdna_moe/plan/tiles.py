@@ -90,7 +90,7 @@ def _decode(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Decode
 
 
 def _segment(depth: int) -> int:
-    """Return how many k a wave takes at once. Over 512 costs registers and saves nothing, unless it is the whole row."""
+    """Return how many k a wave takes at once. Over 512 costs registers and saves nothing, unless it is all."""
 
     def instructions(segment: int) -> int:
         return ceil_div(depth, segment) * (segment // 64 * 38 + 100)  # 38 a load; 100 to encode and sum a segment.
