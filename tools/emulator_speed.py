@@ -1,6 +1,6 @@
 """Measure the emulator's speed on the product's own kernels, in wave-instructions for each second of CPU time.
 
-    python -m tools.emulator_speed --target gfx1030
+python -m tools.emulator_speed --target gfx1030
 """
 
 import time

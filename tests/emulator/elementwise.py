@@ -56,7 +56,8 @@ def _statement(index, case, register):
 
     # An empty asm keeps the compiler from folding a computation into its loads and stores.
     loads = "".join(
-        f'{holder(name)} raw_{letter} = in[({index} * 3 + {slot}) * {COUNT} + i]; asm("" : "+{register}"(raw_{letter}));'
+        f"{holder(name)} raw_{letter} = in[({index} * 3 + {slot}) * {COUNT} + i];"
+        f'asm("" : "+{register}"(raw_{letter}));'
         f"{name} {letter} = AS({name}, {bits(name)}(raw_{letter}));"
         for slot, (letter, name) in enumerate(zip("abc", sources, strict=False))
     )

@@ -69,7 +69,11 @@ def test_one_deleted_barrier(target, tokens):
 def test_one_deleted_wait(target, tokens):
     layer = Layer(target, tokens)
     for launch in layer.launches:
-        waits = [line for line in executed(launch, "s_waitcnt", "s_wait_loadcnt") if "vmcnt" in line.text or "loadcnt" in line.text]
+        waits = [
+            line
+            for line in executed(launch, "s_waitcnt", "s_wait_loadcnt")
+            if "vmcnt" in line.text or "loadcnt" in line.text
+        ]
         faults = (layer.fault_without(launch.kernel, line) for line in waits)
         assert any(fault.startswith(f"{launch.kernel.name}: missing wait") for fault in faults), launch.kernel.name
 

@@ -104,6 +104,12 @@ class Instruction:
                 _HEAD.pack(self.operation.run, self.operation.lanes),
                 b"".join(map(Operand.pack, self.dst)).ljust(2 * _OPERAND.size, b"\0"),
                 b"".join(map(Operand.pack, self.src)).ljust(4 * _OPERAND.size, b"\0"),
-                _TAIL.pack(*self.offset, self.dpp_lanes, *kinds, self.source_lanes, named.to_bytes(_REGISTER_SET_BYTES, "little")),
+                _TAIL.pack(
+                    *self.offset,
+                    self.dpp_lanes,
+                    *kinds,
+                    self.source_lanes,
+                    named.to_bytes(_REGISTER_SET_BYTES, "little"),
+                ),
             )
         )
