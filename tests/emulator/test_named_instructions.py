@@ -115,7 +115,8 @@ EVERYWHERE = [
     asm(U3, "v_mov_b32 %0, %2\\nv_swap_b32 %0, %1\\nv_swap_b32 %0, %1", lambda a, b, c: b),
     asm(
         "u32 u32 u32",
-        "v_add_co_u32 %0, vcc_lo, %1, %2\\nv_subrev_co_ci_u32 %0, vcc_lo, %1, %2, vcc_lo\\nv_cndmask_b32 %0, 0, 1, vcc_lo",
+        "v_add_co_u32 %0, vcc_lo, %1, %2\\nv_subrev_co_ci_u32 %0, vcc_lo, %1, %2, vcc_lo\\n"
+        "v_cndmask_b32 %0, 0, 1, vcc_lo",
         exactly(lambda a, b: int(b - a - (a + b >> 32) < 0)),
     ),
 ]
