@@ -40,7 +40,10 @@ def weights(
         codes = draw(depth // 16, dtype=torch.int64).random_(-(2**63), None, generator=generator).view(torch.uint8)
         typical = 1 / (_CODE_DEVIATION * math.sqrt(depth))
         scales = draw(groups, dtype=torch.float32).uniform_(typical / 2, typical * 1.5, generator=generator)
-        points = draw(groups, dtype=torch.uint8).random_(16, generator=generator) if zeros else None
+        # Binomial, around the middle, as a quantiser's are. Drawn evenly, they would give each group's weights a large
+        # common offset, under which some rows all but cancel and no relative error is bounded.
+        flips = draw(groups, 15, dtype=torch.uint8).random_(2, generator=generator) if zeros else None
+        points = None if flips is None else flips.sum(-1, dtype=torch.uint8)
         biases = draw(dtype=torch.float32).normal_(0, 0.5, generator=generator).to(dtype) if bias else None
         return codes, scales.to(dtype), points, biases
 

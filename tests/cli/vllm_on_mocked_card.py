@@ -65,7 +65,7 @@ def sparse_attention(tokens, heads, kv_heads, head_size, dtype):
     cache = torch.empty(4, 16, kv_heads, head_size, dtype=dtype)
     selected = torch.zeros(tokens, 2048 + 3, dtype=torch.int32)
     with mock.patch.object(torch.Tensor, "is_cuda", True):
-        qsa_sparse_paged_attention(q, cache, cache, selected, selected[:1], selected[:, 0].contiguous())
+        qsa_sparse_paged_attention(q, cache, cache, selected, selected[:1], torch.zeros(tokens, dtype=torch.int32))
 
 
 def attention_lds(attend, token_counts, *shape):

@@ -72,9 +72,9 @@ class Place:
         y = self.run(weights, x, topk_weights, topk_ids, expert_map, mode)
         expected = reference.experts(x, weights, topk_weights, topk_ids, expert_map, mode.weight_on_input)
         assert (y.shape, y.dtype) == (x.shape, x.dtype)
-        assert reference.row_errors(y, expected).max() <= reference.tolerance(
-            x.dtype, mode.fp32_accum, mode.int8 != "never"
-        )
+        error = reference.row_errors(y, expected).max().item()
+        allowed = reference.tolerance(x.dtype, mode.fp32_accum, mode.int8 != "never")
+        assert error <= allowed, f"a row is {error:.2e} from the reference, where {allowed:.1e} is allowed"
         return y
 
 

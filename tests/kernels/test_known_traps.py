@@ -45,11 +45,25 @@ def constant_layer(gate, up, down_scale, dtype=torch.float16, **options):
 @on_gfx1030_and_gpu
 @both_formats
 @both_paths
-@pytest.mark.parametrize("points", [(0, 15), (3, 12)])
-def test_zero_points_neither_wrap_nor_go_unread(place, mode, tokens, points):
+def test_zero_points_in_alternate_groups(place, mode, tokens):
     w = layer(zeros=True)
-    w = replace(w, w13_zeros=alternating(w.w13_zeros, *points), w2_zeros=alternating(w.w2_zeros, *points))
+    w = replace(w, w13_zeros=alternating(w.w13_zeros, 3, 12), w2_zeros=alternating(w.w2_zeros, 3, 12))
     place.check(w, *batch(tokens), mode=mode)
+
+
+@on_gfx1030_and_gpu
+@both_formats
+@both_paths
+@pytest.mark.parametrize("points", [(0, 15), range(16)], ids=["extreme", "all"])
+def test_zero_points_neither_wrap_nor_go_unread(place, mode, tokens, points):
+    # Such offsets outweigh the codes. With only a few groups, or one pattern in every column, whole rows would cancel.
+    w, generator = layer(4, 512, 512, zeros=True), torch.Generator().manual_seed(0)
+
+    def scattered(like):
+        return torch.tensor(points, dtype=torch.uint8)[torch.randint(len(points), like.shape, generator=generator)]
+
+    w = replace(w, w13_zeros=scattered(w.w13_zeros), w2_zeros=scattered(w.w2_zeros))
+    place.check(w, *batch(tokens, 512), mode=mode)
 
 
 @on_gfx1030_and_gpu
