@@ -29,14 +29,15 @@ _MODES = {
 _REPEATS = 3
 
 
-def _speed(layer: tuple[Any, ...], int8: bool, target: str, options: Options) -> float:
+def _speed(layer: tuple[Any, Any, Any, Any], int8: bool, target: str, options: Options) -> float:
     """Return the best of a few runs, the first of which also compiles and decodes."""
     launch = Program.launch
     seconds: list[float] = []
 
     def timed(*args: Any, **kwargs: Any) -> Counts:
         start = time.thread_time()
-        counts = launch(*args, **kwargs | {"options": options})
+        kwargs["options"] = options
+        counts = launch(*args, **kwargs)
         seconds[-1] += time.thread_time() - start
         return counts
 

@@ -37,7 +37,8 @@ class Weights:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def to(self, device: torch.device | str) -> "Weights":
-        return Weights(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in self.arguments().items()})
+        moved: dict[str, Any] = {k: v.to(device) for k, v in self.arguments().items() if isinstance(v, Tensor)}
+        return dataclasses.replace(self, **moved)
 
 
 def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor | None, group_size: int) -> Tensor:

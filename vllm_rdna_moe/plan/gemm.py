@@ -60,17 +60,24 @@ def plan_gemm(call: GemmCall, mode: Mode, target: Target) -> Plan:
         kernel("prepare_gemm", PREPARE_WAVES, sizes | {"INT8": int8, "BLOCK": block, "WAVES": PREPARE_WAVES}),
         (call.experts + ceil_div(call.rows, PREPARE_WAVES),),
         named("x", "topk_weights", "sorted_token_ids", "expert_ids", "used", "tiles", "sorted", "x_values", "x_steps")
-        | {"present": "topk_ids" if epilogue == Epilogue.TO_SLOT else None, "entries": call.entries}
-        | {"block_shift": "block_shift", "experts": call.experts, "top_k": call.top_k}
-        | {"ids_per_target": call.output_topk if epilogue == Epilogue.ADD_BY_CAS else 1}
-        | {"tokens": call.rows, "tile_rows": variant.rows, "x_stride": "x_stride"},
+        | {
+            "present": "topk_ids" if epilogue == Epilogue.TO_SLOT else None,
+            "entries": call.entries,
+            "block_shift": "block_shift",
+            "experts": call.experts,
+            "top_k": call.top_k,
+            "ids_per_target": call.output_topk if epilogue == Epilogue.ADD_BY_CAS else 1,
+            "tokens": call.rows,
+            "tile_rows": variant.rows,
+            "x_stride": "x_stride",
+        },
     )
     constants = {**sizes, **variant.constants(matrix), "COLUMNS": call.columns, "GROUP": matrix.group}
     product = Launch(
         kernel("gemm_grouped", variant.waves, constants | {"HAS_ZEROS": 1, "HAS_BIAS": 0, "EPILOGUE": int(epilogue)}),
         (ceil_div(call.columns, WORKGROUP_COLUMNS), tiles),
         named("tiles", "sorted", "x_values", "x_steps", "weights", "scales", "zeros")
-        | {"out": "y", "zero_offset": "zero_offset", "first_column": 0, "out_columns": call.columns},
+        | {"out": "y", "zero_offset": "zero_offset", **slots.unsliced(call.columns)},
     )
     if epilogue != Epilogue.TO_SLOT:
         return Plan((prepare, product), scratch)

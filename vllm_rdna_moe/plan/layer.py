@@ -115,8 +115,7 @@ def _grouped(shape: LayerShape, call: Call, mode: Mode, variant: Grouped) -> Pla
         kernel("down_grouped", variant.waves, down_constants | {"EPILOGUE": int(epilogue)}),
         (ceil_div(shape.hidden, WORKGROUP_COLUMNS), tiles),
         named("tiles", "sorted", "h_values", "h_steps", "h_row_steps")
-        | {"weights": "w2", "out": "y", "weighted": int(not mode.weight_on_input)}
-        | {"first_column": 0, "out_columns": shape.hidden},
+        | {"weights": "w2", "out": "y", "weighted": int(not mode.weight_on_input), **slots.unsliced(shape.hidden)},
     )
     if not mode.fp32_accum:
         return Plan((prepare, gate_up, down), scratch)

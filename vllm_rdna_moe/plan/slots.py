@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from ..shapes import ceil_div
-from .launches import ROUTING, WAVE, Launch, Plan, kernel
+from .launches import ROUTING, WAVE, Argument, Launch, Plan, kernel
 from .problem import Call
 from .variant import WORKGROUP_COLUMNS
 
@@ -17,6 +17,11 @@ class Epilogue(IntEnum):
     TO_SLOT = 0
     ADD_BY_CAS = 1
     TO_OUTPUT = 2
+
+
+def unsliced(columns: int) -> dict[str, Argument]:
+    """Return the last arguments of a grouped launch that computes all `columns`."""
+    return {"first_column": 0, "out_columns": columns}
 
 
 def through_slots(whole: Launch, columns: int, call: Call, room: int) -> Plan:
