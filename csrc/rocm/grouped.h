@@ -49,17 +49,24 @@ struct WeightChunk {
     }
 };
 
+// A lane reads the int8 steps of this many rows at once, and keeps those of the next band in `row_steps`.
+constexpr int STEP_ROWS = larger(Tile::LANE_ROWS, 4);
+
 DEVICE void multiply_band(const Line<LINE_WORDS> (&weights)[BATCH][4], const float (&scales)[4],
-                          const StagedChunk& chunk, int band, int step, Tile::Sums<float> (&sums)[4]) {
+                          const StagedChunk& chunk, int band, int step, float (&row_steps)[STEP_ROWS],
+                          Tile::Sums<float> (&sums)[4]) {
     const u8* x = chunk.values + band * Tile::BAND * ROW_BYTES + step * STEP * VALUE_BYTES;
 #if INT8
-    float steps[Tile::LANE_ROWS];
-    UNROLL for (int i = 0; i < Tile::LANE_ROWS; ++i)
-        steps[i] = chunk.steps[step / BATCH][band * Tile::BAND + Tile::row(i)];
+    const int held = band * Tile::LANE_ROWS % STEP_ROWS;
+    const float* steps = row_steps + held;
+    const float* staged = chunk.steps[step / BATCH] + band * Tile::BAND;
+    if (held == 0) UNROLL for (int i = 0; i < STEP_ROWS; ++i)
+        row_steps[i] = MATRIX ? staged[Tile::row(i)] : load<float, 4>(staged)[i];
     Tile::Sums<int> totals[4];
     UNROLL for (int c = 0; c < 4; ++c)
         UNROLL for (int i = 0; i < Tile::LANE_ROWS; ++i) totals[c][i] = INTEGER_BASE_BITS;
     UNROLL for (int b = 0; b < BATCH; ++b) Tile::multiply(weights[b], x + b * STEP, ROW_BYTES, totals, b == 0);
+    if (STEP_ROWS > Tile::LANE_ROWS) settle(row_steps);
     UNROLL for (int i = 0; i < Tile::LANE_ROWS; ++i)
         UNROLL for (int c = 0; c < 4; ++c) {
             const float total = multiply_add(bits_as<float>(int(totals[c][i])), steps[i], -INTEGER_BASE * steps[i]);
@@ -91,13 +98,15 @@ DEVICE void multiply_tile(Stager<GATHER> stager, const Columns& columns, u32 row
         const auto& current = *reinterpret_cast<const StagedChunk*>(reinterpret_cast<const u8*>(staged) + offset);
         UNROLL for (int step = 0; step < STEPS; step += BATCH) {
             Line<LINE_WORDS> lines[BATCH][4];
-            float scales[4];
+            float scales[4], row_steps[STEP_ROWS];
             UNROLL for (int b = 0; b < BATCH; ++b) weights.unpack(step + b, lines[b], scales);
             UNROLL for (int b = 0; b < BATCH; ++b) UNROLL for (int c = 0; c < 4; ++c) settle(lines[b][c]);
             if (INT8) settle(scales);
             if (more) UNROLL for (int b = 0; b < BATCH; ++b) weights.request(next_k, step + b);
             keep_order();
-            for_live_bands(rows, [&](int band) { multiply_band(lines, scales, current, band, step, sums[band]); });
+            for_live_bands(rows, [&](int band) {
+                multiply_band(lines, scales, current, band, step, row_steps, sums[band]);
+            });
         }
     }
 }

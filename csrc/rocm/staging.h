@@ -35,7 +35,12 @@ struct Stager {
     Vec<u32, 4> values[PIECES];
     float steps[PIECES];
 
-    static DEVICE u32 row_of(int piece) { return piece * (THREADS / ROW_PIECES) + thread_id() / ROW_PIECES; }
+    static DEVICE u32 row_of(int piece) {
+        u32 row = thread_id() / ROW_PIECES;
+        // Eight lanes store at once. Two padded rows of 64 bytes share no bank if they are four rows apart.
+        if (ROW_BYTES == 80) row = row / 8 * 8 + row % 2 * 4 + row / 2 % 4;
+        return piece * (THREADS / ROW_PIECES) + row;
+    }
     static DEVICE u32 byte_of_piece() { return thread_id() % ROW_PIECES * 16; }
 
     // Rows past the tile's end repeat its last, so that a part-filled band multiplies real numbers.
