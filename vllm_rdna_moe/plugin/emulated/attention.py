@@ -19,6 +19,10 @@ class Backend(CPUAttentionBackend):
     def get_supported_head_sizes(cls) -> list[int]:
         return []  # Any.
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True  # So that the experts' mode can be tried. The worker warns that it covers them alone.
+
     @staticmethod
     def get_impl_cls() -> Any:
         return Attention

@@ -34,6 +34,10 @@ class EmulatedPlatform(CpuPlatform):
         return f"{_PACKAGE}.attention.Backend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{_PACKAGE}.communicator.Communicator"
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
