@@ -27,7 +27,8 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
-    return caplog
+    with caplog.filtering(logging.Filter(logger.name)):  # vLLM's own lines depend on which test imports it first.
+        yield caplog
 
 
 @pytest.fixture
