@@ -1,0 +1,114 @@
+"""The files of one model: how the parts of a split file are named, found on disk and joined."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from .header import GgufError, Header, Part, StoredTensor
+
+_SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
+# Files that lie beside a model's: for images, for drafting, and the statistics that it was quantised by.
+_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|draft|eagle3?|dflash)[-_./]|[-_.]draft[-_.]", re.IGNORECASE)
+_NOT_MODELS = {
+    "mmproj": "it is a model's part for images (mmproj)",
+    "clip": "it is a model's part for images (mmproj)",
+    "adapter": "it is a LoRA adapter",
+    "imatrix": "it is an importance matrix",
+}
+
+
+def has_suffix(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def names_of_parts(name: str) -> list[str]:
+    """Return the names of all the parts of the model that this file belongs to, in order."""
+    split = _SPLIT.fullmatch(name)
+    if not split or not 1 <= int(split["number"]) <= int(split["count"]):
+        return [name]
+    numbers = range(1, int(split["count"]) + 1)
+    return [f"{split['stem']}-{number:05}-of-{split['count']}{split['suffix']}" for number in numbers]
+
+
+def stem(name: str) -> str:
+    """Return a file's name without its suffix and its part's number."""
+    return split["stem"] if (split := _SPLIT.fullmatch(name)) else name[: -len(".gguf")]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """Return the first part of each model among the files of a folder or a repository."""
+    ours = (name for name in names if has_suffix(name) and not os.path.basename(name).startswith("."))
+    return sorted({names_of_parts(name)[0] for name in ours if not _COMPANION.search(name)})
+
+
+def missing(part: str, count: int) -> GgufError:
+    return GgufError.at(part, f"this part of a split file is missing. All {count} parts must lie in one folder")
+
+
+def on_disk(path: Path) -> list[Part]:
+    """Return the parts of the model that `path` names: any of its files, or a folder that holds no other model."""
+    try:
+        if path.is_dir():
+            models = models_among(each.name for each in path.iterdir())
+            if len(models) != 1:
+                choices = ", ".join(models) or "none is a model's own"
+                raise GgufError.at(str(path), f"name one of the GGUF files in this folder: {choices}")
+            path /= models[0]
+        elif not path.is_file():
+            raise GgufError.at(str(path), "there is no such file")
+        # Hugging Face's cache links each part's name to a blob, so a link is followed only as far as a part's name.
+        target = path
+        while target.is_symlink() and not _SPLIT.fullmatch(target.name):
+            target = target.parent / target.readlink()
+        names = names_of_parts(str((target if _SPLIT.fullmatch(target.name) else path).absolute()))
+        if absent := [name for name in names if not os.path.isfile(name)]:
+            raise missing(absent[0], len(names))
+        return [Part(name, (status := os.stat(name)).st_size, status.st_mtime_ns) for name in names]
+    except OSError as error:
+        raise GgufError.at(str(path), f"it cannot be read ({error.strerror})") from None
+
+
+def read_header(path: str | os.PathLike[str]) -> Header:
+    """Return the header of a model on disk, with its vocabulary."""
+    return joined(str(path), on_disk(Path(path)), Part.fetch)
+
+
+def joined(name: str, parts: Sequence[Part], fetch: Callable[[Part, int, int], bytes]) -> Header:
+    """Return one header for all the parts of a model. The first holds the metadata, and may hold no tensors."""
+    from .parser import parse  # Importing `gguf` is slow, and a header is parsed only once.
+
+    headers = [parse(part, partial(fetch, part)) for part in parts]
+    first = headers[0]
+    for key in ("general.type", "general.architecture"):
+        if what := _NOT_MODELS.get(str(first.metadata.get(key))):
+            raise GgufError.at(first.name, f"{what}, and not a model. Name the model's own file")
+    total = first.metadata.get("split.tensors.count")
+    tensors: dict[str, StoredTensor] = {}
+    for number, header in enumerate(headers):
+        _check_place(header, number=number, count=len(parts))
+        if header.metadata.get("split.tensors.count") != total or tensors.keys() & header.tensors.keys():
+            raise GgufError.at(header.name, f"it is a part of another model than {first.name}")
+        tensors |= header.tensors
+    if len(parts) > 1 and len(tensors) != total:
+        what = f"its parts hold {len(tensors)} tensors, and should hold {total}. One is a part of another model"
+        raise GgufError.at(first.name, what)
+    if not tensors:
+        raise GgufError.at(first.name, "it holds no tensors. Name the model's own file")
+    metadata = {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
+    return replace(first, name=name, metadata=metadata, tensors=tensors)
+
+
+def _check_place(header: Header, number: int, count: int) -> None:
+    """A file that llama-gguf-split has merged counts 0 parts."""
+    its_number, its_count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+    if type(its_number) is not int or type(its_count) is not int:
+        raise GgufError.at(header.name, "its header is damaged: its part's number is no integer. Download it again")
+    if (its_number, its_count) != (number, count):
+        what = f"its header calls it part {its_number + 1} of {its_count}, and its name part {number + 1} of {count}"
+        ending = f"-{its_number + 1:05}-of-{its_count:05}.gguf"
+        raise GgufError.at(
+            header.name, f"{what}. A split file needs all its own parts, under names such as NAME{ending}"
+        )
