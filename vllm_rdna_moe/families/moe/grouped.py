@@ -11,7 +11,6 @@ from ...core.tiles import (
     ENCODER,
     PREPARE_WAVES,
     WORKGROUP_COLUMNS,
-    Grouped,
     encoded_block,
     even_share,
     grouped_tiles,
@@ -20,6 +19,7 @@ from ...toolchain.kernel import fields, template
 from ...weights.formats import Dtype
 from ...weights.shapes import LayerShape, ceil_div, padded_matrix
 from .problem import ROUTING, Call, GemmCall, Mode
+from .tiles import Gemms
 
 _BUDGET_TOKENS = 2048  # vLLM's smallest default batch, at which it measures how much memory a step needs.
 
@@ -31,13 +31,15 @@ def scratch_budget(shape: LayerShape, call: Call) -> int:
     return pairs * 2 * (max(shape.intermediate, shape.hidden) + max(projected, shape.hidden))
 
 
-def plan_grouped(shape: LayerShape, call: Call, mode: Mode, variant: Grouped) -> Plan:
+def plan_grouped(shape: LayerShape, call: Call, mode: Mode, variant: Gemms) -> Plan:
     """Return a layer's launches: the sort, and two GEMMs."""
+    first, second = variant.gate_up, variant.down
+    assert (first.rows, first.int8) == (second.rows, second.int8)
     tiles, h_values = call.pairs // variant.rows + call.experts, call.pairs * shape.down.padded_depth
     scratch = {
         "tiles": tiles * 16,
         "sorted": call.pairs * 16,
-        **variant.encoded_bytes(shape.gate_up, call.tokens),
+        **first.encoded_bytes(shape.gate_up, call.tokens),
         "h_values": h_values * (1 if variant.int8 else 2),
         "h_scales": h_values // encoded_block(shape.down, variant.int8) * 4,
         "h_row_scales": call.pairs * 4,
@@ -48,13 +50,12 @@ def plan_grouped(shape: LayerShape, call: Call, mode: Mode, variant: Grouped) ->
         epilogue = _through_slots(shape.hidden, call.dtype, tokens=call.tokens, top_k=call.top_k, room=room)
     else:
         epilogue = _direct("AddByCas", shape.hidden, call.dtype)
-    headers = (*headers_of(shape.down), *variant.headers)
     h = member("h", values="h_values", x_scales="h_scales", row_scales="h_row_scales")
     common: Arguments = {**named("tiles", "sorted"), **h, "terms": "terms" if shape.terms_bytes else None}
 
     prepare = Launch.of(
         "moe/prepare_layer.h",
-        template("PrepareLayer", variant.encoder(shape.gate_up, shape.hidden, call.dtype), shape.hidden, call.top_k),
+        template("PrepareLayer", first.encoder(shape.gate_up, shape.hidden, call.dtype), shape.hidden, call.top_k),
         PREPARE_WAVES,
         (call.experts + ceil_div(call.tokens, PREPARE_WAVES),),
         {
@@ -72,20 +73,22 @@ def plan_grouped(shape: LayerShape, call: Call, mode: Mode, variant: Grouped) ->
         "moe/gate_up_grouped.h",
         template(
             "GateUpGrouped",
-            variant.layout(shape.gate_up),
-            variant.type(shape.gate_up),
+            first.layout(shape.gate_up),
+            first.type(shape.gate_up),
             activation_of(shape.activation),
-            variant.encoding(shape.down),
+            second.encoding(shape.down),
         ),
-        variant.waves,
+        first.waves,
         (ceil_div(shape.gate_up.padded_columns, WORKGROUP_COLUMNS), tiles),
         {**common, **ENCODED, "weights": "w13", "weighted": int(mode.weight_on_input)},
-        *headers,
+        *headers_of(shape.gate_up),
+        *first.headers,
     )
-    down = template("DownGrouped", variant.layout(shape.down), variant.type(shape.down), epilogue.type)
+    down = template("DownGrouped", second.layout(shape.down), second.type(shape.down), epilogue.type)
     arguments = {**common, "weights": "w2", "weighted": int(not mode.weight_on_input)}
+    headers = (*headers_of(shape.down), *second.headers)
     slices = [
-        Launch.of("moe/down_grouped.h", down, variant.waves, (tiles, blocks), arguments | out, *headers)
+        Launch.of("moe/down_grouped.h", down, second.waves, (tiles, blocks), arguments | out, *headers)
         for blocks, out in epilogue.slices
     ]
     return Plan((prepare, gate_up, *slices), scratch | epilogue.scratch)

@@ -43,7 +43,23 @@ class Decode:
         return self.gate_up.encoding == "ActInt8"
 
 
-Variant = Decode | Grouped
+@dataclass(frozen=True, kw_only=True)
+class Gemms:
+    """The grouped path. Both GEMMs take the same tiles of sorted rows."""
+
+    gate_up: Grouped
+    down: Grouped
+
+    @property
+    def rows(self) -> int:
+        return self.down.rows
+
+    @property
+    def int8(self) -> bool:
+        return self.down.int8
+
+
+Variant = Decode | Gemms
 
 
 # Decode reads an expert once for each of its tokens. Up to 8 tokens, saving the grouped path's further launches
@@ -66,6 +82,7 @@ _STAGED_VALUES = 7168  # In all the waves of a workgroup. As fp32 they take 32 K
 # For 16-bit weights, in order of preference. At 256, a lane has 64 registers of them, and eight waves cover 4 KB of
 # each row, as the dense GEMV's do. The others are for a K that it does not divide, where it would read some twice.
 _ROW_MAJOR_SEGMENTS = (256, 320, 192, 128, 64)
+_ROW_MAJOR_ROWS = 32  # Of the GEMM's tile.
 
 _NVIDIA_DECODE_TOKENS = 64  # Below this, short dot tiles are too few to fill an H200.
 _NVIDIA_SEGMENT = 640  # A longer one costs more in registers than it saves.
@@ -76,8 +93,9 @@ def choose(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Variant
     matrices = [shape.gate_up, shape.down]
     if mode.int8 == "always" and not takes_int8(shape):
         raise ValueError(f"int8 activations need int4 weights, but these are {shape.down.format}")
-    if mode.matrix and not shape.down.is_packed:
-        raise ValueError(f"{shape.down.format} experts have no kernels for the matrix unit")
+    unquantised = [matrix for matrix in matrices if not matrix.is_packed]
+    if mode.matrix and unquantised:
+        raise ValueError(f"{unquantised[0].format} experts have no kernels for the matrix unit")
     short = call.rows_per_expert <= SHORT_ROWS_PER_EXPERT
     few = call.tokens <= ALWAYS_DECODE_TOKENS or (call.tokens <= DECODE_TOKENS and call.rows_per_expert <= 1)
     on_dots = not on_matrix_unit(matrices, target, int8=mode.int8 == "always", wanted=mode.matrix)
@@ -86,18 +104,29 @@ def choose(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Variant
     # Under batch invariance every size takes the grouped path, whose order of summation is the same for any tile.
     if few and not mode.batch_invariant:
         return _decode(shape, call, mode, target)
-    if not shape.down.is_packed:
-        # The epilogues need 256 columns. With few rows an expert, memory is the limit, so one tile serves all.
-        return row_major_tile(shape.down, target, rows=32, waves=8, chunk=64)
+    if unquantised:
+        return Gemms(gate_up=_beside_16_bits(shape.gate_up, target), down=_beside_16_bits(shape.down, target))
     int8 = mode.int8 == "always" or (mode.int8 == "prefill" and (mode.batch_invariant or not short))
-    return grouped_tiles(
-        matrices,
-        target,
-        rows_per_expert=call.rows_per_expert,
-        int8=int8 and takes_int8(shape),
-        batch_invariant=mode.batch_invariant,
-        matrix_unit=mode.matrix,
-    )
+
+    def tiles(own: Matrix, other: Matrix) -> Grouped:
+        return grouped_tiles(
+            [own, other],
+            target,
+            rows_per_expert=call.rows_per_expert,
+            int8=int8 and takes_int8(shape),
+            batch_invariant=mode.batch_invariant,
+            matrix_unit=mode.matrix,
+        )
+
+    return Gemms(gate_up=tiles(shape.gate_up, shape.down), down=tiles(shape.down, shape.gate_up))
+
+
+def _beside_16_bits(matrix: Matrix, target: Target) -> Grouped:
+    """The epilogues need 256 columns. With few rows an expert, memory is the limit, so one tile serves all."""
+    if not matrix.is_packed:
+        return row_major_tile(matrix, target, rows=_ROW_MAJOR_ROWS, waves=8, chunk=64)
+    tallest = grouped_tiles([matrix], target, rows_per_expert=math.inf, matrix_unit=False)
+    return replace(tallest, rows=_ROW_MAJOR_ROWS)
 
 
 def takes_int8(shape: LayerShape) -> bool:
@@ -113,14 +142,13 @@ def tokens_per_pass(shape: LayerShape, call: Call) -> int:
 
 
 def _decode(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Decode:
-    for_each_token = _packed_decode if shape.down.is_packed else _unquantised_decode
     together = min(TOGETHER_TOKENS, _TOGETHER_PAIRS // call.top_k)
     if not (mode.fp32_accum and 1 < call.tokens <= together):  # CAS is there to have a workgroup for each pair.
-        return for_each_token(shape, call, mode, target)
+        return _for_each_token(shape, call, mode, target)
 
     # The first launch has workgroups to spare. The second has no more than for one token, so it keeps that tile.
-    alone = for_each_token(shape, replace(call, tokens=1), mode, target)
-    several = for_each_token(shape, replace(call, tokens=WIDE_TOKENS), mode, target)
+    alone = _for_each_token(shape, replace(call, tokens=1), mode, target)
+    several = _for_each_token(shape, replace(call, tokens=WIDE_TOKENS), mode, target)
     down, pairs = alone.down, min(together, _USUAL_TOGETHER_TOKENS) * call.top_k
     most_sets = max(alone.sets, min(_DECODE_WAVES, _STAGED_VALUES // down.segment) // down.k_waves)
     sets = even_share(min(pairs, _local_share(pairs, call)), most_sets)
@@ -139,50 +167,59 @@ def _local_share(pairs: int, call: Call) -> int:
     return math.ceil(1.2 * pairs * call.experts / call.global_experts)
 
 
-def _unquantised_decode(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Decode:
-    def gemv(matrix: Matrix, encoding: Encoding, most_waves: int) -> Gemv:
-        segment = min(_ROW_MAJOR_SEGMENTS, key=lambda each: round_up(matrix.depth, each))
-        return Gemv(
-            encoding=encoding,
-            column_sets=STRIP // column_set(matrix),  # As many columns as a fused shared expert has, if it is packed.
-            segment=segment,
-            k_waves=even_share(ceil_div(matrix.depth, segment), most_waves),
-        )
-
+def _for_each_token(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Decode:
+    column_sets = 2 if call.tokens >= WIDE_TOKENS and shape.hidden % (2 * STRIP) == 0 else 1
     sets = _sets(call, mode)
     return Decode(
-        gate_up=gemv(shape.gate_up, input_encoding(shape.gate_up, target), _DECODE_WAVES // 2),
-        down=gemv(shape.down, "ActFp32", _DECODE_WAVES // sets),
+        gate_up=_gate_up(shape.gate_up, mode, target, column_sets=column_sets),
+        down=_down(shape.down, call, mode, target, column_sets=column_sets, sets=sets),
         sets=sets,
         dot_flushes_subnormals=target.dot_flushes_subnormals,
     )
 
 
-def _packed_decode(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Decode:
-    column_sets = 2 if call.tokens >= WIDE_TOKENS and shape.hidden % (2 * STRIP) == 0 else 1
-    longest = 768 if shape.down.bits == 4 or column_sets == 1 else 384  # The registers hold no more weights.
-    segment = segment_for(shape.gate_up, longest)
-    gate_up = Gemv(
-        encoding="ActInt8" if mode.int8 == "always" else input_encoding(shape.gate_up, target),
+def _gate_up(matrix: Matrix, mode: Mode, target: Target, *, column_sets: int) -> Gemv:
+    if not matrix.is_packed:
+        return _unquantised(matrix, input_encoding(matrix, target), most_waves=_DECODE_WAVES // 2)
+    segment = segment_for(matrix, _longest_segment(matrix, column_sets))
+    return Gemv(
+        encoding="ActInt8" if mode.int8 == "always" else input_encoding(matrix, target),
         column_sets=column_sets,
         segment=segment,
-        k_waves=even_share(ceil_div(shape.gate_up.depth, segment), _DECODE_WAVES // 2),
+        k_waves=even_share(ceil_div(matrix.depth, segment), _DECODE_WAVES // 2),
     )
 
-    sets = _sets(call, mode)
-    depth, room = shape.down.depth, _STAGED_VALUES // sets // 128 * 128
+
+def _down(matrix: Matrix, call: Call, mode: Mode, target: Target, *, column_sets: int, sets: int) -> Gemv:
+    if not matrix.is_packed:
+        return _unquantised(matrix, "ActFp32", most_waves=_DECODE_WAVES // sets)
+    depth, room = matrix.depth, _STAGED_VALUES // sets // 128 * 128
     if target.family != "nvidia":
-        segment, waves = segment_for(shape.down, min(longest, room)), _DECODE_WAVES // sets
+        segment, waves = segment_for(matrix, min(_longest_segment(matrix, column_sets), room)), _DECODE_WAVES // sets
     elif depth <= min(_NVIDIA_SEGMENT, room):
-        column_sets, segment, waves = 1, segment_for(shape.down), 1
+        column_sets, segment, waves = 1, segment_for(matrix), 1
     else:
         column_sets, segment = 1, 256
         waves = min(ceil_div(depth, 256 if call.tokens < WIDE_TOKENS else 768), 24 // sets, 8)
-    down = Gemv(
+    return Gemv(
         # h stays in fp32: rounded, one large value would cost the whole row its accuracy.
         encoding="ActInt8" if mode.int8 == "always" else "ActFp32",
         column_sets=column_sets,
         segment=segment,
         k_waves=even_share(ceil_div(depth, segment), min(waves, room // segment)),
     )
-    return Decode(gate_up=gate_up, down=down, sets=sets, dot_flushes_subnormals=target.dot_flushes_subnormals)
+
+
+def _longest_segment(matrix: Matrix, column_sets: int) -> int:
+    """The registers hold no more weights."""
+    return 768 if matrix.bits == 4 or column_sets == 1 else 384
+
+
+def _unquantised(matrix: Matrix, encoding: Encoding, *, most_waves: int) -> Gemv:
+    segment = min(_ROW_MAJOR_SEGMENTS, key=lambda each: round_up(matrix.depth, each))
+    return Gemv(
+        encoding=encoding,
+        column_sets=STRIP // column_set(matrix),  # As many columns as a fused shared expert has, if it is packed.
+        segment=segment,
+        k_waves=even_share(ceil_div(matrix.depth, segment), most_waves),
+    )
