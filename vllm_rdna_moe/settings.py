@@ -46,6 +46,8 @@ KERNEL_FAMILIES = {
     "linear_attention": KernelFamily(folder="linear_attention", op="linear_attention", part="linear attention"),
     "sparse_attention": KernelFamily(folder="sparse_attention", op="sparse_attention", part="attention"),
 }
+GGUF_FAMILIES = ("experts", "linear")
+"""Those without which a GGUF file cannot run."""
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -95,6 +97,13 @@ class Settings:
         return frozenset(
             name for name, family in KERNEL_FAMILIES.items() if self.emulate or generation in family.default_on
         )
+
+    def gguf_obstacle(self) -> str | None:
+        """Say which variable keeps a GGUF file from our kernels. No card's defaults do, as it has no others."""
+        if self.enabled is False:
+            return f"{ENABLED}=0 turns the plugin off"
+        lacking = [name for name in GGUF_FAMILIES if self.kernels is not None and name not in self.kernels]
+        return f"{KERNELS} leaves out {' and '.join(lacking)}" if lacking else None
 
 
 def _word(environment: Mapping[str, str], name: str) -> str:
