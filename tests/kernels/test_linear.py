@@ -233,7 +233,7 @@ def test_rows_that_are_all_but_dead_are_quantised_to_int8(place):
 def test_workgroups_that_begin_at_different_k(monkeypatch, place):
     weights, x = synthetic.matrix(300, 1032, format="fp16"), synthetic.activations(3, 1032)
     slabs = Slabs(Gemv(encoding="ActFp32", column_sets=4, segment=256, rows=4, batch=2, team=4))
-    monkeypatch.setattr(linear_op, "plan_linear", lambda shape, call, _: plan_linear_variant(shape, call, slabs))
+    monkeypatch.setattr(linear_op, "plan_linear", lambda shape, call, _: plan_linear_variant(shape, call, (slabs,)))
     check(place, weights, x)
 
 

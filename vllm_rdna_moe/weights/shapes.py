@@ -126,13 +126,51 @@ def padded_matrix(
     )
 
 
+class Panel(NamedTuple):
+    """Some neighbouring outputs of a dense layer, whose weights are one matrix."""
+
+    outputs: int
+    matrix: Matrix
+    first_output: int = 0
+    at: int = 0
+    """Its first byte in the layer's weights."""
+
+    @property
+    def end(self) -> int:
+        return self.at + self.matrix.nbytes
+
+
 @dataclass(frozen=True)
 class DenseShape:
-    """A dense layer."""
+    """A dense layer. It has several panels where its parts have different formats, as a GGUF file's q, k and v may."""
 
     outputs: int
     inputs: int
-    matrix: Matrix
+    panels: tuple[Panel, ...]
+
+    @staticmethod
+    def of(outputs: int, inputs: int, matrix: Matrix) -> "DenseShape":
+        return DenseShape(outputs, inputs, (Panel(outputs, matrix),))
+
+    @property
+    def matrix(self) -> Matrix:
+        """Of a layer that has one panel."""
+        if len(self.panels) > 1:
+            raise ValueError(f"its weights must have one format, but they are in {self.formats}")
+        return self.panels[0].matrix
+
+    @property
+    def formats(self) -> str:
+        return ", ".join(panel.matrix.format for panel in self.panels)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its weights are bytes. Else they are one 16-bit matrix."""
+        return len(self.panels) > 1 or self.matrix.is_packed
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels[-1].end
 
     def to_text(self) -> str:
         """Return the shape as a custom op can take it."""
@@ -141,8 +179,9 @@ class DenseShape:
     @staticmethod
     @functools.cache
     def from_text(text: str) -> "DenseShape":
-        outputs, inputs, matrix = json.loads(text)
-        return DenseShape(outputs, inputs, Matrix(*matrix))
+        outputs, inputs, fields = json.loads(text)
+        panels = (Panel(count, Matrix.from_fields(matrix), *place) for count, matrix, *place in fields)
+        return DenseShape(outputs, inputs, tuple(panels))
 
 
 def dense_shape(outputs: int, inputs: int, format: str, group: int = -1, zeros: bool = False) -> DenseShape:
@@ -151,7 +190,7 @@ def dense_shape(outputs: int, inputs: int, format: str, group: int = -1, zeros: 
         matrix = padded_matrix(outputs, inputs, group, has_zeros=zeros, has_bias=False, format=format)
     else:
         matrix = Matrix(outputs, inputs, group=inputs, has_zeros=False, has_bias=False, format=format)
-    return DenseShape(outputs, inputs, matrix)
+    return DenseShape.of(outputs, inputs, matrix)
 
 
 @dataclass(frozen=True)

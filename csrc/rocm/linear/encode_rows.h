@@ -1,10 +1,10 @@
-// The launch before a dense layer's GEMM. A wave encodes a row, or finds the scale of a column of 16-bit weights.
-// Grid: (rows, and then columns if there is a Scaler).
+// The launch before a dense layer's GEMM. A wave encodes a row, or finds the scale of a column of 16-bit weights, which
+// lie AT bytes into the layer's. Grid: (rows, and then columns if there is a Scaler).
 #pragma once
 
 #include "core/gemm_staging.h"
 
-template <class Encoder, class Scaler>
+template <class Encoder, class Scaler, u64 AT>
 struct EncodeRows {
     static constexpr int WAVES = 8, THREADS = WAVES * WAVE, RESIDENT = 0;
 
@@ -16,6 +16,6 @@ struct EncodeRows {
         const u32 job = group_x() * WAVES + wave_id();
         if (job < rows) return encoder.encode(job);
         if constexpr (!SAME<Scaler, Absent>)
-            if (job - rows < columns) scaler.scale(job - rows);
+            if (job - rows < columns) Scaler{scaler.weights + AT, scaler.found}.scale(job - rows);
     }
 };

@@ -1,8 +1,10 @@
-// y[r, :] = matrix x[r] + bias, on the GEMM. Grid: (tile of rows, columns), so that weights are shared in the cache.
+// y[r, :] = matrix x[r] + bias, on the GEMM, for panels whose tiles have the same rows and waves.
+// Grid: (tile of rows, block of columns), so that weights are shared in the cache.
 #pragma once
 
 #include "core/gemm.h"
-#include "core/store_rows.h"
+#include "core/output.h"
+#include "core/panels.h"
 
 // The GEMM's Rows, in their own order.
 struct RowsInOrder {
@@ -12,26 +14,82 @@ struct RowsInOrder {
     DEVICE Row at(u32 i) const { return {first + i, first + i, 1}; }
 };
 
-template <class Matrix, class Tile, class Dtype, class Output, int OUTPUTS>
+// The Product of a Panel.
+template <class Matrix_, class Tile_>
+struct OnGemm {
+    using Matrix = Matrix_;
+    using Tile = Tile_;
+    static constexpr int COLUMNS = Tile::COLUMNS, THREADS = Tile::THREADS;
+};
+
+// The GEMM's epilogue for a panel, in rows of WIDTH outputs. Where runs of four are not aligned, as in a vocabulary of
+// 49,155, each result is stored by itself.
+template <class Panel, Element Type, int WIDTH>
+struct StorePanel {
+    static constexpr int RUN = 4, COLUMNS = ceil_div(Panel::OUTPUTS, RUN) * RUN;
+    static constexpr bool ALIGNED = (WIDTH | Panel::FIRST_OUTPUT | Panel::OUTPUTS) % RUN == 0;
+    u8* y;
+
+    template <class Reader, class Slab>
+    DEVICE void finish(const Reader& reader, Slab& slab, const RowTerms* row_terms, u32 rows) const {
+        UNROLL for (int pass = 0; pass < Reader::PASSES; ++pass) {
+            Vec<float, RUN> results;
+            const u64 target = reader.read(slab, row_terms, pass, results.item);
+            if (!reader.live(pass, rows)) continue;
+            u8* to = y + (target * WIDTH + Panel::FIRST_OUTPUT + reader.column) * Type::BYTES;
+            if constexpr (ALIGNED) {
+                store_as<Type>(to, results);
+            } else {
+                UNROLL for (int c = 0; c < RUN; ++c)
+                    if (reader.column + c < Panel::OUTPUTS)
+                        store_as<Type>(to + c * Type::BYTES, Vec<float, 1>{results[c]});
+            }
+        }
+    }
+
+    template <class Tile, class Rows>
+    DEVICE void end(u32, const Rows&) const {}
+};
+
+template <Element Dtype, Element Output, int WIDTH, class... Panels>
 struct LinearGrouped {
-    static constexpr int THREADS = Tile::THREADS, RESIDENT = Tile::RESIDENT;
+    static constexpr int THREADS = largest_of(Panels::Product::THREADS...);
+    static constexpr int RESIDENT = largest_of(Panels::Product::Tile::RESIDENT...);
+    static_assert(((Panels::Product::THREADS == THREADS) && ...));
+
+    struct Out {
+        const u8* bias;  // Or null.
+        u8* y;           // [rows, WIDTH]
+    };
 
     EncodedRows x;
     const u8* weights;
-    const float* weight_scales;  // Of 16-bit weights that need them, or null.
-    const u8* bias;  // Or null.
-    StoreRows<Output, OUTPUTS> out;
+    const float* weight_scales;  // Of a panel of 16-bit weights that needs them, or null.
+    Out out;
     u32 rows;
 
-    DEVICE Matrix matrix() const {
-        if constexpr (Matrix::ROW_MAJOR) return {weights, weight_scales};
-        else return Matrix(weights);
+    template <class Matrix>
+    DEVICE Matrix matrix_at(u64 at) const {
+        if constexpr (Matrix::ROW_MAJOR) return {weights + at, weight_scales};
+        else return Matrix(weights + at);
+    }
+
+    template <class Panel>
+    DEVICE void run_block(Panel, u32 block) const {
+        using Matrix = typename Panel::Product::Matrix;
+        using Tile = typename Panel::Product::Tile;
+        using Store = StorePanel<Panel, Output, WIDTH>;
+        const u32 first = group_x() * Tile::ROWS;
+        const RowsInOrder tile{first, smaller<u32>(rows - first, Tile::ROWS)};
+        const auto bias_of = [&](u32 column) {
+            if (!Store::ALIGNED) column = smaller<u32>(column, Panel::OUTPUTS - 1);
+            return out.bias ? load_item<Dtype>(out.bias, Panel::FIRST_OUTPUT + column) : 0;
+        };
+        Gemm<Matrix, Tile>::template run<Store::COLUMNS, true>(matrix_at<Matrix>(Panel::AT), block * Tile::COLUMNS, x,
+                                                               tile, bias_of, Store{out.y});
     }
 
     DEVICE void run() const {
-        const u32 first = group_x() * Tile::ROWS;
-        const RowsInOrder tile{first, smaller<u32>(rows - first, Tile::ROWS)};
-        const auto bias_of = [&](u32 column) { return bias ? load_item<Dtype>(bias, column) : 0; };
-        Gemm<Matrix, Tile>::template run<OUTPUTS, true>(matrix(), group_y() * Tile::COLUMNS, x, tile, bias_of, out);
+        with_panel_of<Panels...>(group_y(), [&](auto panel, u32 block) { run_block(panel, block); });
     }
 };

@@ -5,40 +5,21 @@
 #pragma once
 
 #include "core/activation.h"
+#include "core/panels.h"
 #include "moe/together.h"
 
 CONSTEXPR int shared_row(int intermediate) { return 2 * intermediate + 4; }
 
-// `GateProduct` is for the one column under the sigmoid, or Absent. Both have the launch's waves.
-template <class Product, class GateProduct, int INTERMEDIATE>
+// `GateProduct` is for the one column under the sigmoid, or Absent. It and each of the `Panels` of gate and up have the
+// launch's waves.
+template <class GateProduct, int INTERMEDIATE, class... Panels>
 struct SharedGateUp {
     static constexpr bool GATED = !SAME<GateProduct, Absent>;
-    static constexpr int COLUMN_JOBS = ceil_div(2 * INTERMEDIATE, Product::COLUMNS), JOBS = COLUMN_JOBS + GATED;
+    static constexpr int COLUMN_JOBS = (Panels::BLOCKS + ...);
 
     const u8* weights;
     const u8* gate;
     float* projected;
-
-    template <class Gemv, int OUTPUTS, GemvInput Input>
-    static DEVICE void project(const u8* weights, u32 first_column, const Input& x, void* memory, float* out) {
-        const OutputTile tile{.first_row = 0, .rows = 1, .first_column = first_column};
-        const StoreSums<Fp32, OUTPUTS, 1> epilogue{reinterpret_cast<u8*>(out)};
-        Gemv::run(typename Gemv::Matrix(weights), tile, x, epilogue, *static_cast<typename Gemv::Lds*>(memory));
-    }
-
-    static CONSTEXPR int lds_bytes() {
-        if constexpr (GATED) return larger(sizeof(typename Product::Lds), sizeof(typename GateProduct::Lds));
-        else return sizeof(typename Product::Lds);
-    }
-
-    // One workgroup's work.
-    template <GemvInput Input>
-    DEVICE void run(u32 job, u32 token, const Input& x, void* lds) const {
-        float* row = projected + token * shared_row(INTERMEDIATE);
-        if (job < COLUMN_JOBS) project<Product, 2 * INTERMEDIATE>(weights, job * Product::COLUMNS, x, lds, row);
-        if constexpr (GATED)
-            if (job == COLUMN_JOBS) project<GateProduct, 1>(gate, 0, x, lds, row + 2 * INTERMEDIATE);
-    }
 
     // The GEMV's epilogue for some columns of every token's row.
     template <int OUTPUTS_>
@@ -51,23 +32,54 @@ struct SharedGateUp {
         }
     };
 
+    // Calls project(Gemv{}, matrix, first column, epilogue) for a workgroup's job, if there is one of that number.
+    template <class Project>
+    DEVICE void with_job(u32 job, Project project) const {
+        if (job < COLUMN_JOBS)
+            with_panel_of<Panels...>(job, [&](auto panel, u32 block) {
+                using Panel = decltype(panel);
+                using Product = typename Panel::Product;
+                project(Product{}, typename Product::Matrix(weights + Panel::AT), block * Product::COLUMNS,
+                        StoreProjected<Panel::OUTPUTS>{projected + Panel::FIRST_OUTPUT});
+            });
+        if constexpr (GATED)
+            if (job == COLUMN_JOBS)
+                project(GateProduct{}, typename GateProduct::Matrix(gate), 0,
+                        StoreProjected<1>{projected + 2 * INTERMEDIATE});
+    }
+
+    static CONSTEXPR int lds_bytes() {
+        constexpr int BYTES = largest_of(sizeof(typename Panels::Product::Lds)...);
+        if constexpr (GATED) return larger<int>(BYTES, sizeof(typename GateProduct::Lds));
+        else return BYTES;
+    }
+
+    // One workgroup's work.
+    template <GemvInput Input>
+    DEVICE void run(u32 job, u32 token, const Input& x, void* lds) const {
+        with_job(job, [&](auto product, auto matrix, u32 first_column, auto epilogue) {
+            using Product = decltype(product);
+            const OutputTile tile{.first_row = token, .rows = 1, .first_column = first_column};
+            Product::run(matrix, tile, x, epilogue, *static_cast<typename Product::Lds*>(lds));
+        });
+    }
+
+    template <class Product, int TOKENS>
+    using LdsTogether = typename Together<Product>::template Lds<TOKENS>;
+
     template <int TOKENS>
     static CONSTEXPR int lds_bytes_together() {
-        constexpr int BYTES = sizeof(typename Together<Product>::template Lds<TOKENS>);
-        if constexpr (GATED) return larger<int>(BYTES, sizeof(typename Together<GateProduct>::template Lds<TOKENS>));
+        constexpr int BYTES = largest_of(sizeof(LdsTogether<typename Panels::Product, TOKENS>)...);
+        if constexpr (GATED) return larger<int>(BYTES, sizeof(LdsTogether<GateProduct, TOKENS>));
         else return BYTES;
     }
 
     // The same for all tokens at once, of which there are at most TOKENS.
     template <int TOKENS, class InputOf>
     DEVICE void run_together(u32 job, RowSet tokens, InputOf x_of, void* lds) const {
-        if (job < COLUMN_JOBS)
-            Together<Product>::template run<TOKENS>(typename Product::Matrix(weights), job * Product::COLUMNS, tokens,
-                                                    x_of, StoreProjected<2 * INTERMEDIATE>{projected}, lds);
-        if constexpr (GATED)
-            if (job == COLUMN_JOBS)
-                Together<GateProduct>::template run<TOKENS>(typename GateProduct::Matrix(gate), 0, tokens, x_of,
-                                                            StoreProjected<1>{projected + 2 * INTERMEDIATE}, lds);
+        with_job(job, [&](auto product, auto matrix, u32 first_column, auto epilogue) {
+            Together<decltype(product)>::template run<TOKENS>(matrix, first_column, tokens, x_of, epilogue, lds);
+        });
     }
 };
 

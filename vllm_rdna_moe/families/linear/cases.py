@@ -18,15 +18,15 @@ from ...core.tiles import PREPARE_WAVES, WORKGROUP_COLUMNS, Grouped
 from ...reference import synthetic
 from ...weights import layout
 from ...weights.formats import FORMATS, Dtype
-from ...weights.shapes import STRIP, DenseShape, ceil_div, dense_shape, round_up
+from ...weights.shapes import STRIP, DenseShape, Panel, ceil_div, dense_shape, round_up
 from .op import Dense, bind, pack_dense
-from .plan import linear_variants, plan_linear_variant
+from .plan import Variant, linear_variants, plan_linear_variant
 from .tiles import LinearCall, Slabs
 
 _STRIPS = 17  # Spread evenly from the first to the last.
 _EMULATED_COLUMNS = 256  # The emulator computes only the first of them: a whole lm_head would take it minutes.
 _SMALL_WEIGHTS = 2e-4  # A quarter of such fp16 weights are subnormal.
-Variant = Slabs | Grouped
+Tile = Slabs | Grouped
 
 
 @dataclass(frozen=True)
@@ -57,31 +57,37 @@ class LinearCase:
     def run(self, variants: Mapping[Variant, Plan], device: torch.device) -> Iterator[Result]:
         shape, dtype = self.shape, TORCH_TYPES[self.call.dtype]
         dense = self.weights or pack_dense(random_matrix(shape).to(device))
-        computed = min(shape.outputs, _EMULATED_COLUMNS) if device.type == "cpu" else shape.outputs
-        columns, weights = _sample(dense, computed)
+        is_cut_short = device.type == "cpu" and len(shape.panels) == 1
+        computed = min(shape.outputs, _EMULATED_COLUMNS) if is_cut_short else shape.outputs
+        samples = [_sample(dense, panel, min(computed, panel.outputs)) for panel in shape.panels]
         # Inputs that bring the outputs near 1, whatever the weights' size, keep them clear of fp16's two ends.
-        gain = weights.square().sum(1).mean().rsqrt().clamp(2**-10, 2**10).item()
-        x = synthetic.activations(max(map(_rows, variants)), shape.inputs, dtype) * gain
-        expected = reference.linear(x, weights)
+        size = max(weights.square().sum(1).mean() for _, weights in samples)
+        x = synthetic.activations(max(map(_rows, variants)), shape.inputs, dtype)
+        x *= size.rsqrt().clamp(2**-10, 2**10).item()
+        expected = [reference.linear(x, weights) for _, weights in samples]
 
         for variant, plan in variants.items():
-            what, rows = f"a dense layer of {shape.outputs} x {shape.inputs} in {variant}", _rows(variant)
-            each = _columns(variant, shape)
-            y = self._launch(_first_columns(plan, ceil_div(computed, each), of=each), x[:rows], dense.data)
-            yield self._result(what, y[:, columns], expected[:rows])
-            if not shape.matrix.is_packed:
-                yield from self._on_awkward_weights(what, variant, plan, device)
+            rows, tiles = _rows(variant), " and ".join(map(str, variant))
+            what = f"a dense layer of {shape.outputs} x {shape.inputs} in {tiles}"
+            if is_cut_short:
+                each = _columns(variant[0], shape)
+                plan = _first_columns(plan, ceil_div(computed, each), of=each)
+            y = self._launch(plan, x[:rows], dense.data)
+            for (columns, _), sums in zip(samples, expected, strict=True):
+                yield self._result(what, y[:, columns], sums[:rows])
+            if not shape.is_packed:
+                yield from self._on_awkward_weights(what, variant[0], plan, device)
 
-    def _on_awkward_weights(self, what: str, variant: Variant, plan: Plan, device: torch.device) -> Iterator[Result]:
+    def _on_awkward_weights(self, what: str, tile: Tile, plan: Plan, device: torch.device) -> Iterator[Result]:
         """Another layer of this shape may have such weights. One workgroup's columns show how they fare."""
-        shape, is_gemm = self.shape, isinstance(variant, Grouped)
-        columns, stored = min(shape.outputs, _columns(variant, shape)), TORCH_TYPES[cast(Dtype, shape.matrix.format)]
+        shape, is_gemm = self.shape, isinstance(tile, Grouped)
+        columns, stored = min(shape.outputs, _columns(tile, shape)), TORCH_TYPES[cast(Dtype, shape.matrix.format)]
         needed = min(shape.outputs, WORKGROUP_COLUMNS) if is_gemm else columns
         small = (synthetic.activations(needed, shape.inputs, torch.float32, seed=1) * _SMALL_WEIGHTS).to(stored)
-        x = synthetic.activations(_rows(variant), shape.inputs, TORCH_TYPES[self.call.dtype]) * 16
+        x = synthetic.activations(_rows((tile,)), shape.inputs, TORCH_TYPES[self.call.dtype]) * 16
         x[:, 0] = 0  # So the small weights decide the result, whatever stands before them.
         awkward = {"subnormal weights": small} if stored == torch.float16 else {}
-        if isinstance(variant, Grouped) and variant.scales_weights:
+        if isinstance(tile, Grouped) and tile.scales_weights:
             awkward["weights of a huge range"] = wide = small.clone()
             wide[:, 0] = torch.finfo(stored).max ** 0.5
         for name, weights in awkward.items():
@@ -113,26 +119,29 @@ def random_matrix(shape: DenseShape) -> reference.Matrix | Tensor:
 
 def _rows(variant: Variant) -> int:
     """Return enough to fill a tile and start another."""
-    return max(4, (variant.gemv.rows if isinstance(variant, Slabs) else variant.rows) + 1)
+    return max(4, *((tile.gemv.rows if isinstance(tile, Slabs) else tile.rows) + 1 for tile in variant))
 
 
-def _columns(variant: Variant, shape: DenseShape) -> int:
+def _columns(tile: Tile, shape: DenseShape) -> int:
     """Of a workgroup."""
-    return variant.gemv.columns(shape.matrix) if isinstance(variant, Slabs) else variant.columns
+    return tile.gemv.columns(shape.matrix) if isinstance(tile, Slabs) else tile.columns
 
 
-def _sample(dense: Dense, outputs: int) -> tuple[Tensor, Tensor]:
-    """Return the numbers of some of the first `outputs` rows of the weights, and those rows as fp64 on the CPU."""
-    shape, device = dense.shape, dense.data.device
+def _sample(dense: Dense, panel: Panel, outputs: int) -> tuple[Tensor, Tensor]:
+    """Return the numbers of some of a panel's first `outputs` rows, and those rows as fp64 on the CPU."""
+    data, inputs = dense.data.view(torch.uint8).flatten()[panel.at : panel.end], dense.shape.inputs
     strips = torch.linspace(0, ceil_div(outputs, STRIP) - 1, _STRIPS, dtype=torch.float64, device="cpu").long().unique()
     rows = (strips[:, None] * STRIP + torch.arange(STRIP, device="cpu")).flatten()
     rows = rows[rows < outputs]
-    if not shape.matrix.is_packed:
-        return rows, dense.data[rows.to(device)].cpu().double()
-    packed, matrix = layout.some_strips(dense.data, shape.matrix, strips.to(device))
-    codes, scales, zeros, *_ = layout.unpack(packed.cpu()[None], matrix)
-    codes = codes.view(torch.float8_e4m3fn) if matrix.format == "fp8" else codes
-    return rows, reference.dequantize(codes, scales, zeros, matrix.group, matrix.format)[0, : len(rows), : shape.inputs]
+    if panel.matrix.is_packed:
+        packed, matrix = layout.some_strips(data, panel.matrix, strips.to(data.device))
+        codes, scales, zeros, *_ = layout.unpack(packed.cpu()[None], matrix)
+        codes = codes.view(torch.float8_e4m3fn) if matrix.format == "fp8" else codes
+        weights = reference.dequantize(codes, scales, zeros, matrix.group, matrix.format)[0, : len(rows), :inputs]
+    else:
+        stored = data.view(TORCH_TYPES[cast(Dtype, panel.matrix.format)]).view(-1, inputs)
+        weights = stored[rows.to(data.device)].cpu().double()
+    return panel.first_output + rows, weights
 
 
 def _first_columns(plan: Plan, blocks: int, of: int) -> Plan:

@@ -11,7 +11,7 @@ from ...core.execute import NAMESPACE, Bindings, execute, with_aligned_rows
 from ...core.packing import Quantised, code_types, group_of
 from ...runtime import device_for
 from ...weights import formats, limits
-from ...weights.shapes import DenseShape, Matrix, dense_shape
+from ...weights.shapes import DenseShape, dense_shape
 from .plan import plan_linear, rows_per_pass
 from .tiles import LinearCall
 
@@ -90,12 +90,12 @@ def linear(
     return _linear(x, dense.data, bias, dense.shape_text, fp32_output, batch_invariant, few_columns, always_ours)
 
 
-def check_weights(name: str, data: Tensor, matrix: Matrix, device: torch.device) -> None:
+def check_weights(name: str, data: Tensor, shape: DenseShape, device: torch.device) -> None:
     """Check that `data` is what its shape says."""
-    if matrix.is_packed:
-        check_tensor(name, data, [torch.uint8], [matrix.nbytes], device)
+    if shape.is_packed:
+        check_tensor(name, data, [torch.uint8], [shape.nbytes], device)
     else:
-        check_tensor(name, data, [HALVES[matrix.format == "bf16"]], [matrix.columns, matrix.depth], device)
+        check_tensor(name, data, [HALVES[shape.matrix.format == "bf16"]], [shape.outputs, shape.inputs], device)
 
 
 def bind(x: Tensor, data: Tensor, bias: Tensor | None, y: Tensor) -> Bindings:
@@ -105,7 +105,7 @@ def bind(x: Tensor, data: Tensor, bias: Tensor | None, y: Tensor) -> Bindings:
 
 
 def _output(x: Tensor, data: Tensor, bias: Tensor | None, shape: DenseShape, fp32_output: bool) -> Tensor:
-    check_weights("the weights", data, shape.matrix, data.device)
+    check_weights("the weights", data, shape, data.device)
     check_tensor("x", x, HALVES, [*["rows"] * (x.dim() - 1), shape.inputs], data.device)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, [shape.outputs], data.device)

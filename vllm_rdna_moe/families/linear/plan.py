@@ -1,80 +1,129 @@
-"""The launches of a dense layer."""
+"""The launches of a dense layer, and of the rows of an embedding."""
 
 import dataclasses
 import functools
-import math
+from collections import defaultdict
 
 from ...cards import Target
-from ...core.plan import ABSENT, Arguments, Launch, Plan, element, first_sizes, headers_of, member, named
+from ...core.plan import (
+    ABSENT,
+    Arguments,
+    Launch,
+    Plan,
+    element,
+    first_sizes,
+    headers_of,
+    member,
+    named,
+)
 from ...core.tiles import ENCODED, ENCODER, PREPARE_WAVES, Grouped
-from ...toolchain.kernel import template
-from ...weights.shapes import DenseShape, ceil_div
-from .tiles import LinearCall, Slabs, choose_linear
+from ...toolchain.kernel import fields, template
+from ...weights.shapes import STRIP, DenseShape, Panel, ceil_div, round_up
+from .tiles import GEMV_ROWS, LinearCall, Slabs, choose_linear
+
+Variant = tuple[Slabs | Grouped, ...]
+"""The path and the tile of each panel."""
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_linear(shape: DenseShape, call: LinearCall, target: Target) -> Plan | None:
     """Return the launches for at least one row and at most `rows_per_pass`, or None where torch's GEMM is as good."""
-    variant = choose_linear(shape, call, target)
+    variant = _choose(shape, call, target)
     return plan_linear_variant(shape, call, variant) if variant else None
 
 
-def linear_variants(shape: DenseShape, call: LinearCall, target: Target) -> list[Slabs | Grouped]:
+def linear_variants(shape: DenseShape, call: LinearCall, target: Target) -> list[Variant]:
     """Return every variant of ours that a call like this one takes at some number of rows."""
-    found = first_sizes(lambda rows: choose_linear(shape, dataclasses.replace(call, rows=rows), target))
+    found = first_sizes(lambda rows: _choose(shape, dataclasses.replace(call, rows=rows), target))
     return [variant for variant in found if variant]
 
 
 def rows_per_pass(shape: DenseShape) -> int:
     """Offsets into encoded rows have 31 bits."""
-    return 2**30 // shape.matrix.depth
+    return 2**30 // max(panel.matrix.depth for panel in shape.panels)
 
 
-def plan_linear_variant(shape: DenseShape, call: LinearCall, variant: Slabs | Grouped) -> Plan:
-    """Return the launches of a given variant. Its kernels do not depend on the number of rows."""
-    return _on_gemv(shape, call, variant) if isinstance(variant, Slabs) else _on_gemm(shape, call, variant)
+def _choose(shape: DenseShape, call: LinearCall, target: Target) -> Variant:
+    """Return no tiles for torch's GEMM. Panels fill the card together, so each is tiled as if it had all columns."""
+    if len(shape.panels) == 1:
+        return (tile,) if (tile := choose_linear(shape, call, target)) else ()
+
+    def tile_of(panel: Panel) -> Slabs | Grouped:
+        has_own_launch = not panel.matrix.is_packed and call.rows > GEMV_ROWS
+        columns = panel.outputs if has_own_launch else round_up(shape.outputs, STRIP)
+        whole = DenseShape.of(columns, shape.inputs, dataclasses.replace(panel.matrix, columns=columns))
+        tile = choose_linear(whole, dataclasses.replace(call, always_ours=True), target)
+        assert tile
+        return tile
+
+    return tuple(map(tile_of, shape.panels))
 
 
-def _on_gemm(shape: DenseShape, call: LinearCall, variant: Grouped) -> Plan:
-    matrix, scratch = shape.matrix, variant.encoded_bytes(shape.matrix, call.rows)
-    if variant.scales_weights:
-        scratch["weight_scales"] = shape.outputs * 4
+def plan_linear_variant(shape: DenseShape, call: LinearCall, variant: Variant) -> Plan:
+    """Return the launches of a given variant. Its kernels do not depend on the number of rows.
+
+    The panels on the GEMV share one launch. So do the packed ones on the GEMM, whose tiles are alike.
+    """
+    on_gemv: dict[Panel, Slabs] = {}
+    on_gemm: dict[object, dict[Panel, Grouped]] = defaultdict(dict)
+    for panel, tile in zip(shape.panels, variant, strict=True):
+        if isinstance(tile, Slabs):
+            on_gemv[panel] = tile
+        else:
+            alike = (tile.rows, tile.waves, panel.matrix.padded_depth)
+            on_gemm[alike if panel.matrix.is_packed else panel][panel] = tile
+
+    plans = [_on_gemm(shape, call, tiles) for tiles in on_gemm.values()]
+    if on_gemv:
+        plans.append(_on_gemv(shape, call, on_gemv))
+    scratch = {name: max(each.scratch.get(name, 0) for each in plans) for plan in plans for name in plan.scratch}
+    return Plan(tuple(launch for plan in plans for launch in plan.launches), scratch, plans[-1].counters)
+
+
+def panel_of(panel: Panel, product: str, parts: int = 1) -> str:
+    """Spell the Panel of csrc/rocm/core/panels.h."""
+    place = fields("PanelPlace", first_output=panel.first_output, outputs=panel.outputs, parts=parts, at=panel.at)
+    return template("Panel", product, place)
+
+
+def _on_gemm(shape: DenseShape, call: LinearCall, tiles: dict[Panel, Grouped]) -> Plan:
+    first, alike = next(iter(tiles.items()))
+    scratch = alike.encoded_bytes(first.matrix, call.rows)
+    if alike.scales_weights:
+        scratch["weight_scales"] = first.outputs * 4
+    panels = (
+        panel_of(panel, template("OnGemm", tile.layout(panel.matrix), tile.type(panel.matrix)))
+        for panel, tile in tiles.items()
+    )
+    blocks = sum(ceil_div(panel.outputs, tile.columns) for panel, tile in tiles.items())
     product = Launch.of(
         "linear/linear_grouped.h",
-        template(
-            "LinearGrouped",
-            variant.layout(matrix),
-            variant.type(matrix),
-            element(call.dtype),
-            element(call.output_dtype),
-            shape.outputs,
-        ),
-        variant.waves,
-        (ceil_div(call.rows, variant.rows), ceil_div(shape.outputs, variant.columns)),
+        template("LinearGrouped", element(call.dtype), element(call.output_dtype), shape.outputs, *panels),
+        alike.waves,
+        (ceil_div(call.rows, alike.rows), blocks),
         {
             **ENCODED,
-            **named("weights", "bias"),
-            "weight_scales": "weight_scales" if variant.scales_weights else None,
-            **member("out", y="y"),
+            **named("weights"),
+            "weight_scales": "weight_scales" if alike.scales_weights else None,
+            **member("out", bias="bias", y="y"),
             "rows": call.rows,
         },
-        *headers_of(matrix),
-        *variant.headers,
+        *(header for panel, tile in tiles.items() for header in (*headers_of(panel.matrix), *tile.headers)),
     )
-    return Plan((_before_gemm(shape, call, variant), product), scratch)
+    return Plan((_before_gemm(shape, call, first, alike), product), scratch)
 
 
-def _before_gemm(shape: DenseShape, call: LinearCall, variant: Grouped) -> Launch:
+def _before_gemm(shape: DenseShape, call: LinearCall, panel: Panel, tile: Grouped) -> Launch:
     """Encode the rows, and find the scales of 16-bit weights that need them."""
-    scaler, columns, headers = ABSENT, 0, []
+    scaler, at, columns, headers = ABSENT, 0, 0, []
     arguments: Arguments = {"scaler": None}
-    if variant.scales_weights:
-        scaler = template("ColumnScaler", shape.matrix.format.capitalize(), shape.inputs)
-        columns, headers = shape.outputs, ["weights/row_major_gemm.h"]
+    if tile.scales_weights:
+        scaler = template("ColumnScaler", panel.matrix.format.capitalize(), shape.inputs)
+        at, columns, headers = panel.at, panel.outputs, ["weights/row_major_gemm.h"]
         arguments = member("scaler", weights="weights", found="weight_scales")
     return Launch.of(
         "linear/encode_rows.h",
-        template("EncodeRows", variant.encoder(shape.matrix, shape.inputs, call.dtype), scaler),
+        template("EncodeRows", tile.encoder(panel.matrix, shape.inputs, call.dtype), scaler, at),
         PREPARE_WAVES,
         (ceil_div(call.rows + columns, PREPARE_WAVES),),
         {**ENCODER, **arguments, "rows": call.rows, "columns": columns},
@@ -82,16 +131,15 @@ def _before_gemm(shape: DenseShape, call: LinearCall, variant: Grouped) -> Launc
     )
 
 
-def _on_gemv(shape: DenseShape, call: LinearCall, variant: Slabs) -> Plan:
-    gemv, parts, dtype = variant.gemv, variant.parts, element(call.dtype)
-    slabs, blocks = ceil_div(call.rows, gemv.rows), ceil_div(shape.outputs, gemv.columns(shape.matrix))
-    stored_at_once = math.gcd(shape.outputs, 4 if gemv.rows > 1 else 2)
-    input_policy = template("PlainRows", dtype, shape.inputs)
-    epilogue = template("StoreWithBias", dtype, element(call.output_dtype), shape.outputs, stored_at_once)
+def _on_gemv(shape: DenseShape, call: LinearCall, tiles: dict[Panel, Slabs]) -> Plan:
+    slabs = max(ceil_div(call.rows, tile.gemv.rows) for tile in tiles.values())
+    blocks = sum(ceil_div(panel.outputs, tile.gemv.columns(panel.matrix)) for panel, tile in tiles.items())
+    parts = max(tile.parts for tile in tiles.values())
+    panels = (panel_of(panel, tile.gemv.type(panel.matrix), parts=tile.parts) for panel, tile in tiles.items())
     launch = Launch.of(
         "linear/linear_decode.h",
-        template("LinearDecode", gemv.type(shape.matrix), input_policy, epilogue, parts),
-        gemv.waves,
+        template("LinearDecode", element(call.dtype), element(call.output_dtype), shape.inputs, shape.outputs, *panels),
+        max(tile.gemv.waves for tile in tiles.values()),
         (slabs, blocks, parts),
         {
             **member("x", first="x", stride="x_stride"),
@@ -101,7 +149,7 @@ def _on_gemv(shape: DenseShape, call: LinearCall, variant: Slabs) -> Plan:
             "counters": "counters" if parts > 1 else None,
             "rows": call.rows,
         },
-        *headers_of(shape.matrix),
+        *(header for panel in tiles for header in headers_of(panel.matrix)),
     )
     if parts == 1:
         return Plan((launch,), {})

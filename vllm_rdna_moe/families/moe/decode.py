@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ...core.plan import ABSENT, Arguments, Launch, Plan, activation_of, element, headers_of, member, named
 from ...core.tiles import Gemv, column_set, even_share, needs_fp32, segment_for
 from ...toolchain.kernel import fields, template
-from ...weights.shapes import DenseShape, LayerShape, Matrix, ceil_div
+from ...weights.shapes import LayerShape, Matrix, ceil_div
+from ..linear.plan import panel_of
 from .problem import ROUTING, Block, Call, Mode, Shared
 from .tiles import Decode
 
@@ -110,19 +111,20 @@ def _shared_gate_up(shared: Shared, variant: Decode) -> _FusedPart:
         in_fp32 = needs_fp32(matrix, variant.dot_flushes_subnormals) or routed.encoding == "ActFp32"
         return dataclasses.replace(routed, encoding="ActFp32" if in_fp32 else "ActFp16", column_sets=column_sets)
 
-    def type_of(dense: DenseShape | None, column_sets: int) -> str:
-        return like_routed(dense.matrix, column_sets).type(dense.matrix) if dense else ABSENT
-
-    matrix = shared.gate_up.matrix
-    column_sets = 1 if matrix.is_packed else routed.column_sets  # It then needs no more registers than they do.
-    jobs = ceil_div(shared.gate_up.outputs, like_routed(matrix, column_sets).columns(matrix)) + bool(shared.gate)
+    # With these columns a panel needs no more registers than the routed experts do.
+    tiles = {
+        panel: like_routed(panel.matrix, 1 if panel.matrix.is_packed else routed.column_sets)
+        for panel in shared.gate_up.panels
+    }
+    panels = (panel_of(panel, gemv.type(panel.matrix)) for panel, gemv in tiles.items())
+    jobs = sum(ceil_div(panel.outputs, gemv.columns(panel.matrix)) for panel, gemv in tiles.items())
+    gate = shared.gate.matrix if shared.gate else None
+    matrices = [panel.matrix for panel in tiles] + ([gate] if gate else [])
     return _FusedPart(
-        type=template(
-            "SharedGateUp", type_of(shared.gate_up, column_sets), type_of(shared.gate, 1), shared.down.inputs
-        ),
+        type=template("SharedGateUp", like_routed(gate, 1).type(gate) if gate else ABSENT, shared.down.inputs, *panels),
         arguments=member("shared", weights="shared_gate_up", gate="shared_gate", projected="projected"),
-        size=jobs,
-        headers=headers_of(matrix) + (headers_of(shared.gate.matrix) if shared.gate else ()),
+        size=jobs + bool(gate),
+        headers=tuple(header for matrix in matrices for header in headers_of(matrix)),
     )
 
 

@@ -326,5 +326,5 @@ def _check_shared(shared: SharedExpert, hidden: int, device: torch.device) -> No
             name, shape = f"the shared expert's {part}", dense.shape
             if (shape.outputs, shape.inputs) != (outputs, inputs):
                 raise ValueError(f"{name} must be {outputs} x {inputs}, not {shape.outputs} x {shape.inputs}")
-            check_weights(name, dense.data, shape.matrix, device)
+            check_weights(name, dense.data, shape, device)
             check_in_place(name, dense.data)
