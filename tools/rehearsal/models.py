@@ -269,7 +269,7 @@ OF_RECIPE = {
 ALL = {**OF_RECIPE, "glm-4.7-flash": GLM_4_7_FLASH, "qwen3.5-122b": QWEN3_5_122B}
 """Two models have no recipe. One stands for latent attention (MLA), and one for a name that needs the expert cache."""
 
-_MARKERS = [
+MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>"),
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
 ]
@@ -302,6 +302,6 @@ def write_tokenizer(folder: Path) -> Path:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_tokens(_MARKERS)
+    tokenizer.add_tokens(MARKERS)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
