@@ -12,7 +12,7 @@ PACKAGE = Path(vllm_rdna_moe.__file__).parent
 # From the top. The package's own __init__ and __main__ are the public API and the command, above them all.
 FLOORS = [
     *("cli", "measure", "doctor", "serve", "plugin", "families", "core", "checkpoints"),
-    *("runtime", "emulator", "toolchain", "reference", "weights", "settings", "cards"),
+    *("runtime", "emulator", "toolchain", "reference", "weights", "settings", "cards", "gguf_names"),
 ]
 
 

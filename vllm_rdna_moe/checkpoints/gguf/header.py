@@ -42,7 +42,12 @@ class Part:
     """On this machine, or in a repository."""
     size: int
     modified: int | None
-    """In nanoseconds. None: it is in a repository."""
+    """When it was last written or replaced, in nanoseconds. None: it is in a repository."""
+
+    @classmethod
+    def on_disk(cls, path: str) -> "Part":
+        status = os.stat(path)
+        return cls(path, size=status.st_size, modified=max(status.st_mtime_ns, status.st_ctime_ns))
 
     def mapping(self) -> mmap.mmap:
         """Return the file, mapped for reading. Its tensors share one mapping, which lasts as long as any of them."""
@@ -51,8 +56,7 @@ class Part:
         if (mapping := _MAPPINGS.get(self)) is None:
             try:
                 with open(self.path, "rb") as file:
-                    status = os.fstat(file.fileno())
-                    if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+                    if Part.on_disk(self.path) != self:
                         raise GgufError.at(self.path, "it has changed since its header was read. Start again")
                     mapping = _MAPPINGS[self] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError as error:

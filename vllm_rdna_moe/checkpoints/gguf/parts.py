@@ -1,47 +1,20 @@
-"""The files of one model: how the parts of a split file are named, found on disk and joined."""
+"""The files of one model: how they are found on disk, and joined."""
 
 import os
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ...gguf_names import is_part, models_among, parts_of
 from .header import GgufError, Header, Part, StoredTensor
 
-_SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
-# Files that lie beside a model's: for images, for drafting, and the statistics that it was quantised by.
-_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|draft|eagle3?|dflash)[-_./]|[-_.]draft[-_.]", re.IGNORECASE)
 _NOT_MODELS = {
     "mmproj": "it is a model's part for images (mmproj)",
     "clip": "it is a model's part for images (mmproj)",
     "adapter": "it is a LoRA adapter",
     "imatrix": "it is an importance matrix",
 }
-
-
-def has_suffix(name: str) -> bool:
-    return name.lower().endswith(".gguf")
-
-
-def names_of_parts(name: str) -> list[str]:
-    """Return the names of all the parts of the model that this file belongs to, in order."""
-    split = _SPLIT.fullmatch(name)
-    if not split or not 1 <= int(split["number"]) <= int(split["count"]):
-        return [name]
-    numbers = range(1, int(split["count"]) + 1)
-    return [f"{split['stem']}-{number:05}-of-{split['count']}{split['suffix']}" for number in numbers]
-
-
-def stem(name: str) -> str:
-    """Return a file's name without its suffix and its part's number."""
-    return split["stem"] if (split := _SPLIT.fullmatch(name)) else name[: -len(".gguf")]
-
-
-def models_among(names: Iterable[str]) -> list[str]:
-    """Return the first part of each model among the files of a folder or a repository."""
-    ours = (name for name in names if has_suffix(name) and not os.path.basename(name).startswith("."))
-    return sorted({names_of_parts(name)[0] for name in ours if not _COMPANION.search(name)})
 
 
 def missing(part: str, count: int) -> GgufError:
@@ -61,12 +34,12 @@ def on_disk(path: Path) -> list[Part]:
             raise GgufError.at(str(path), "there is no such file")
         # Hugging Face's cache links each part's name to a blob, so a link is followed only as far as a part's name.
         target = path
-        while target.is_symlink() and not _SPLIT.fullmatch(target.name):
+        while target.is_symlink() and not is_part(target.name):
             target = target.parent / target.readlink()
-        names = names_of_parts(str((target if _SPLIT.fullmatch(target.name) else path).absolute()))
+        names = parts_of(str((target if is_part(target.name) else path).absolute()))
         if absent := [name for name in names if not os.path.isfile(name)]:
             raise missing(absent[0], len(names))
-        return [Part(name, (status := os.stat(name)).st_size, status.st_mtime_ns) for name in names]
+        return [Part.on_disk(name) for name in names]
     except OSError as error:
         raise GgufError.at(str(path), f"it cannot be read ({error.strerror})") from None
 
@@ -109,6 +82,4 @@ def _check_place(header: Header, number: int, count: int) -> None:
     if (its_number, its_count) != (number, count):
         what = f"its header calls it part {its_number + 1} of {its_count}, and its name part {number + 1} of {count}"
         ending = f"-{its_number + 1:05}-of-{its_count:05}.gguf"
-        raise GgufError.at(
-            header.name, f"{what}. A split file needs all its own parts, under names such as NAME{ending}"
-        )
+        raise GgufError.at(header.name, f"{what}. Each part must be the model's own, and be named as NAME{ending}")

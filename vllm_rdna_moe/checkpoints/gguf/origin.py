@@ -1,0 +1,71 @@
+"""Where a model's files are, on disk or on the hub. It is written into config.json, so that any process finds them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...gguf_names import on_the_hub
+from .header import Header, Part
+from .parts import joined, on_disk
+
+if TYPE_CHECKING:
+    from .remote import Snapshot
+
+Name = str | os.PathLike[str]
+Token = str | bool | None
+"""As huggingface_hub takes it. None: the one that the user has logged in with, if any. It is never stored."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    """As the user gave it."""
+    parts: tuple[Part, ...]
+    repository: str | None = None
+    commit: str | None = None
+    download_dir: str | None = None
+
+    @classmethod
+    def find(cls, name: Name, revision: str | None, download_dir: str | None, token: Token) -> "Origin":
+        if (on_hub := on_the_hub(name)) is None:
+            return cls(os.fspath(name), tuple(on_disk(Path(os.path.expanduser(name)))))
+        from . import remote  # Importing huggingface_hub is slow.
+
+        download_dir = os.path.abspath(os.path.expanduser(download_dir)) if download_dir else None
+        commit, parts = remote.find(on_hub, revision=revision, download_dir=download_dir, token=token)
+        return cls(
+            os.fspath(name), tuple(parts), repository=on_hub.repository, commit=commit, download_dir=download_dir
+        )
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Origin":
+        return cls(
+            name=stored["name"],
+            parts=tuple(Part(**part) for part in stored["parts"]),
+            repository=stored["repository"],
+            commit=stored["commit"],
+            download_dir=stored["download_dir"],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def read_header(self, token: Token) -> Header:
+        snapshot = self._snapshot(token)
+        return joined(self.name, self.parts, snapshot.fetch if snapshot else Part.fetch)
+
+    def missing_bytes(self, token: Token) -> int:
+        return snapshot.missing_bytes(self.parts) if (snapshot := self._snapshot(token)) else 0
+
+    def download(self, token: Token) -> tuple[Part, ...]:
+        """Return the parts as they are on disk."""
+        return tuple(map(snapshot.download, self.parts)) if (snapshot := self._snapshot(token)) else self.parts
+
+    def _snapshot(self, token: Token) -> "Snapshot | None":
+        if self.repository is None or self.commit is None:
+            return None
+        from .remote import Snapshot
+
+        return Snapshot(self.repository, commit=self.commit, download_dir=self.download_dir, token=token)

@@ -1,0 +1,182 @@
+"""A GGUF model on the Hugging Face hub: which files a name means, their headers by range, and their download."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+from ...gguf_names import HubName, models_among, parts_of, stem
+from .header import GgufError, Part
+from .origin import Token
+from .parts import missing
+
+_DEFAULT_TAG = "Q4_K_M"  # llama.cpp's.
+_TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?F16|F32|MXFP4|NVFP4)\w*$", re.IGNORECASE)
+_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError, errors.XetDownloadError)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository at one commit."""
+
+    repository: str
+    commit: str
+    download_dir: str | None
+    token: Token = field(repr=False)
+
+    def fetch(self, part: Part, start: int, end: int) -> bytes:
+        """Return some bytes of a file: from the hub's cache if it is there, or else without the rest of it."""
+        with _explained(self.repository):
+            cached = hub.try_to_load_from_cache(self.repository, part.path, self.download_dir, revision=self.commit)
+            if isinstance(cached, str):
+                return _as_listed(part, cached).fetch(start, end)
+            url = hub.hf_hub_url(self.repository, part.path, revision=self.commit)
+            headers = build_hf_headers(token=self.token) | {"Range": f"bytes={start}-{end - 1}"}
+            headers["Accept-Encoding"] = "identity"
+            with http_stream_backoff(
+                "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            ) as response:
+                hf_raise_for_status(response)
+                skip = start if response.status_code == 200 else 0  # A mirror may send all of it, from its start.
+                data = bytearray()
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) >= skip + end - start:
+                        return bytes(data[skip : skip + end - start])
+        raise GgufError.at(part.path, f"the hub sent less of it than the {part.size:,} bytes that it lists")
+
+    def missing_bytes(self, parts: Sequence[Part]) -> int:
+        with _explained(self.repository):
+            return sum(part.size for part in parts if self._download(part, dry_run=True).will_download)
+
+    def download(self, part: Part) -> Part:
+        """Return the file on disk. Of several processes that ask at once, the hub's lock lets one fetch it."""
+        with _explained(self.repository):
+            return _as_listed(part, self._download(part, dry_run=False))
+
+    def _download(self, part: Part, dry_run: bool) -> Any:
+        return hub.hf_hub_download(  # type: ignore[call-overload]
+            self.repository,
+            part.path,
+            revision=self.commit,
+            cache_dir=self.download_dir,
+            token=self.token,
+            dry_run=dry_run,
+        )
+
+
+def find(name: HubName, revision: str | None, download_dir: str | None, token: Token) -> tuple[str, list[Part]]:
+    """Return the commit and the files that a name means. Where the hub cannot be reached, look in its cache."""
+    with _explained(name.repository):
+        try:
+            info = hub.model_info(
+                name.repository,
+                revision=revision,
+                files_metadata=True,
+                timeout=constants.HF_HUB_ETAG_TIMEOUT,
+                token=token,
+            )
+        except _FAILURES as error:
+            if _is_unreachable(error) and (found := _find_in_cache(name, revision, download_dir)):
+                return found
+            raise
+        # This notes the revision's commit in the cache, for a later start without the network.
+        hub.resolve_revision(name.repository, revision=revision, cache_dir=download_dir, token=token)
+    return str(info.sha), _choose(name, {file.rfilename: file.size or 0 for file in info.siblings or ()})
+
+
+def _find_in_cache(name: HubName, revision: str | None, download_dir: str | None) -> tuple[str, list[Part]] | None:
+    """Without a revision, any commit will do that has the files: the newest may have changed only the README."""
+    folder = Path(download_dir or constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name.repository, repo_type="model")
+    reference = folder / "refs" / (revision or constants.DEFAULT_REVISION)
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    newest_first = sorted(folder.glob("snapshots/*"), key=lambda each: (each.name != commit, -each.stat().st_mtime))
+    for snapshot in newest_first:
+        if revision is None or snapshot.name == commit:
+            files = {
+                str(each.relative_to(snapshot)): each.stat().st_size for each in snapshot.rglob("*") if each.is_file()
+            }
+            with suppress(GgufError):
+                return snapshot.name, _choose(name, files)
+    return None
+
+
+def _choose(name: HubName, sizes: dict[str, int]) -> list[Part]:
+    models = models_among(sizes)
+    tag = None if (name.tag or "latest").lower() == "latest" else name.tag
+    if name.file:
+        found = [name.file] if name.file in sizes else []
+    else:
+        found = models if tag is None and len(models) == 1 else _tagged(models, tag or _DEFAULT_TAG)
+    if len(found) != 1:
+        wanted = name.file or tag or f"{_DEFAULT_TAG}, which is the default"
+        what = f"it has {'several models' if found else 'no model'} for {wanted}"
+        choices = _choices(name.repository, found, models) if models else "It holds no GGUF model at all"
+        raise GgufError.at(name.repository, f"{what}. {choices}")
+    paths = parts_of(found[0])
+    if absent := [path for path in paths if path not in sizes]:
+        raise missing(f"{name.repository}/{absent[0]}", len(paths))
+    return [Part(path, size=sizes[path], modified=None) for path in paths]
+
+
+def _tag_of(path: str) -> str | None:
+    return found[0] if (found := _TAG.search(stem(path))) else None
+
+
+def _tagged(models: list[str], tag: str) -> list[str]:
+    """Q4_K_XL finds UD-Q4_K_XL, unless a file has that very tag. Q4_K does not find Q4_K_M, nor F16 BF16."""
+    within = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
+    exact = [path for path in models if (_tag_of(path) or "").lower() == tag.lower()]
+    return exact or [path for path in models if within.search(path)]
+
+
+def _choices(repository: str, found: list[str], models: list[str]) -> str:
+    """Name each model by its tag, or by its file where the tag would find another too."""
+    tags = {path: _tag_of(path) for path in found or models}
+    names = [f":{tag}" if tag and _tagged(models, tag) == [path] else f"/{path}" for path, tag in tags.items()]
+    return f"Write {repository} with one of these endings: {', '.join(names)}"
+
+
+def _as_listed(part: Part, path: str) -> Part:
+    if (found := Part.on_disk(path)).size != part.size:
+        what = f"it has {found.size:,} bytes, and the hub lists {part.size:,}"
+        raise GgufError.at(os.path.realpath(path), f"{what}. Delete it, and start again")
+    return found
+
+
+def _is_unreachable(error: Exception) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code >= 500 or error.response.status_code == 429
+    return isinstance(error, (errors.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError))
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    """The hub's own messages run to many lines, and may hold signed addresses."""
+    try:
+        yield
+    except _FAILURES as error:
+        if isinstance(error, errors.GatedRepoError):
+            what = "it is gated. Accept its terms on its page, and then set HF_TOKEN or run `hf auth login`"
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            what = "there is no such folder here, and no such repository on the hub. If it is private, set HF_TOKEN"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            what = "it has no such revision"
+        elif isinstance(error, errors.HFValidationError):
+            what = "that is no name of a repository"
+        elif _is_unreachable(error):
+            why = "HF_HUB_OFFLINE is set" if constants.is_offline_mode() else "the hub cannot be reached"
+            what = f"the model's files have not all been downloaded, and {why}"
+        elif isinstance(error, errors.HfHubHTTPError):
+            what = f"the hub answered with status {error.response.status_code}"
+        else:
+            what = f"its download failed ({getattr(error, 'strerror', None) or type(error).__name__})"
+        raise GgufError.at(repository, what) from None
