@@ -13,9 +13,9 @@ from vllm_rdna_moe.core import self_check
 from vllm_rdna_moe.core.execute import execute
 from vllm_rdna_moe.families.linear.op import pack_dense
 from vllm_rdna_moe.families.moe import cache_sizes, tiles
-from vllm_rdna_moe.families.moe.cache import HostExperts, Pool
+from vllm_rdna_moe.families.moe.cache import ExpertCache, HostExperts
 from vllm_rdna_moe.families.moe.cache_plan import Fetch, plan_cached
-from vllm_rdna_moe.families.moe.cache_sizes import CachedLayer, PoolSize
+from vllm_rdna_moe.families.moe.cache_sizes import CachedLayer, PoolSize, Sizes
 from vllm_rdna_moe.families.moe.cases import BlockCase, ExpertsCase, RouterCase
 from vllm_rdna_moe.families.moe.op import Scores, SharedExpert, moe_block, run_experts
 from vllm_rdna_moe.families.moe.packing import PackedExperts
@@ -38,9 +38,9 @@ def packed_layers(format="int4", layers=LAYERS, experts=EXPERTS):
 
 def cached(place, resident, slots):
     device = torch.device(place.device)
-    one = CachedLayer.of(resident[0].shape, experts=resident[0].count, top_k=2)
-    size = PoolSize(layer=one, layers=len(resident), slots=slots)
-    return Pool(size, [HostExperts.of(each, device) for each in resident], device)
+    return ExpertCache.of_equal_layers(
+        [HostExperts.of(each, device) for each in resident], device, top_k=2, slots=slots
+    )
 
 
 def on(place, *tensors):
@@ -65,8 +65,9 @@ def held(pool):
     return slot_of
 
 
-def step(place, pool, resident, tokens, seed, mode=FP32):
+def step(place, cache, resident, tokens, seed, mode=FP32):
     """Run every layer both ways, and hold the link to each absent expert once."""
+    (pool,) = cache.pools
     for index, experts in enumerate(resident):
         x, weights, ids = batch(tokens, seed=seed * LAYERS + index)
         ids[-1, -1] = -1
@@ -74,7 +75,7 @@ def step(place, pool, resident, tokens, seed, mode=FP32):
         absent = [{e for e in range(EXPERTS) if each * EXPERTS + e not in before} for each in (index, index + 1)]
         inputs = on(place, x, weights, ids)
         with place.running() as launches:
-            y = run_experts(inputs[0], pool.layers[index], *inputs[1:], None, mode)
+            y = run_experts(inputs[0], cache.layers[index], *inputs[1:], None, mode)
         with place.running():
             assert torch.equal(y, run_experts(inputs[0], experts.to(place.device), *inputs[1:], None, mode))
 
@@ -96,11 +97,11 @@ def step(place, pool, resident, tokens, seed, mode=FP32):
 @pytest.mark.parametrize("slots", [2, 3, 7, 16])
 def test_the_bits_are_the_resident_layers_at_any_size(place, slots):
     resident = packed_layers()
-    pool = cached(place, resident, slots)
-    first = held(pool)
+    cache = cached(place, resident, slots)
+    first = held(*cache.pools)
     for seed, tokens in enumerate([1, DECODE, PROMPT, 1, SHORT_PROMPT, DECODE]):
-        step(place, pool, resident, tokens, seed)
-    assert (held(pool) != first) == (slots < 16)
+        step(place, cache, resident, tokens, seed)
+    assert (held(*cache.pools) != first) == (slots < 16)
 
 
 @places
@@ -116,18 +117,42 @@ def test_the_bits_are_the_resident_layers_at_any_size(place, slots):
 )
 def test_other_formats_and_modes(place, format, mode):
     resident = packed_layers(format)
-    pool = cached(place, resident, slots=3)
+    cache = cached(place, resident, slots=3)
     for seed, tokens in enumerate([DECODE, PROMPT]):
-        step(place, pool, resident, tokens, seed, mode)
+        step(place, cache, resident, tokens, seed, mode)
+
+
+@places
+def test_pools_of_different_sizes_share_the_staging_buffers(place):
+    device = torch.device(place.device)
+    kinds = [packed_layers(format) for format in ("int4", "bf16", "int8")]
+    resident = [kinds[kind][turn] for kind, turn in ((0, 0), (1, 0), (2, 0), (0, 1), (0, 2), (1, 1))]
+    layers = [CachedLayer.of(each.shape, experts=EXPERTS, top_k=2) for each in resident]
+    pools = zip(layers[:3], (2, 3, EXPERTS), strict=True)  # The last holds all of its experts.
+    sizes = Sizes(tuple(PoolSize(layer=each, layers=layers.count(each), slots=slots) for each, slots in pools))
+    hosts = [HostExperts.of(each, device) for each in resident]
+    cache = ExpertCache(sizes, list(zip(layers, hosts, strict=True)), device)
+    assert sum(rows.untyped_storage().nbytes() for rows in (cache.pools[0].w13, cache.pools[0].w2)) == sizes.card_bytes
+
+    for seed, tokens in enumerate([DECODE, PROMPT, SHORT_PROMPT]):
+        x, weights, ids = on(place, *batch(tokens, seed=seed))
+        with place.running():
+            for from_host, experts in zip(cache.layers, resident, strict=True):
+                found, expected = (
+                    run_experts(x, each, weights, ids, None, FP32) for each in (from_host, experts.to(device))
+                )
+                assert torch.equal(found, expected)
+    assert all(held(pool) for pool in cache.pools)
+    assert [pool.counters[2].item() > 0 for pool in cache.pools] == [True, True, False]
 
 
 @places
 @pytest.mark.parametrize("tokens", [DECODE, PROMPT])
 def test_the_cas_epilogue(place, tokens):
     weights, (x, *routing) = layer(), batch(tokens)
-    pool = cached(place, [*packed_layers()[1:], pack_experts(**weights.arguments())], slots=2)
+    cache = cached(place, [*packed_layers()[1:], pack_experts(**weights.arguments())], slots=2)
     with place.running():
-        y = run_experts(x.to(place.device), pool.layers[-1], *on(place, *routing), None, CAS)
+        y = run_experts(x.to(place.device), cache.layers[-1], *on(place, *routing), None, CAS)
     error = reference.row_errors(y.cpu(), reference.experts(x, weights, *routing)).max()
     assert error <= reference.tolerance(x.dtype, fp32_accum=False, int8=False)
 
@@ -136,7 +161,7 @@ def test_the_cas_epilogue(place, tokens):
 def test_a_block_with_a_shared_expert_on_one_rank_of_several(place):
     """Its router, map and shared expert are those of test_block.py, whose kernels are then compiled already."""
     resident, router = packed_layers(), Router(9, 3)
-    pool = cached(place, resident, slots=3)
+    cache = cached(place, resident, slots=3)
     expert_map = torch.tensor([-1, 3, -1, 0, 2, -1, -1, 1, -1], dtype=torch.int32, device=place.device)
     sizes = ((352, 256), (256, 176), (1, 256))
     shared = SharedExpert(*(pack_dense(synthetic.matrix(*size, format="fp16").to(place.device)) for size in sizes))
@@ -145,13 +170,13 @@ def test_a_block_with_a_shared_expert_on_one_rank_of_several(place):
         scores = Scores(logits, padding=torch.arange(tokens, device=place.device) % 4 == 2)
         fused = shared if tokens == 8 else None
         with place.running() as launches:
-            y = moe_block(x, pool.layers[index], router, scores, expert_map, FP32, fused)
+            y = moe_block(x, cache.layers[index], router, scores, expert_map, FP32, fused)
         with place.running():
             expected = moe_block(x, resident[index].to(place.device), router, scores, expert_map, FP32, fused)
         assert torch.equal(y, expected)
         if launches and fused:
             assert [launch.kernel.name for launch in launches] == ["cache_fetch", "gate_up_decode", "down_decode"]
-    held(pool)
+    held(*cache.pools)
 
 
 @places
@@ -164,14 +189,14 @@ def test_a_prompt_in_passes_copies_once(place, monkeypatch):
 @places
 def test_a_step_that_stops_halfway_leaves_nothing_stale(place):
     resident = packed_layers()
-    pool = cached(place, resident, slots=3)
+    cache = cached(place, resident, slots=3)
     x, *routing = on(place, *batch(PROMPT))
-    for experts in pool.layers[:2]:
+    for experts in cache.layers[:2]:
         run_experts(x, experts, *routing, None, FP32)
     if place.target is None:
         torch.cuda.synchronize()
     for seed, tokens in enumerate([DECODE, PROMPT]):
-        step(place, pool, resident, tokens, seed)
+        step(place, cache, resident, tokens, seed)
 
 
 class _NoWaiting(torch.utils._python_dispatch.TorchDispatchMode):
@@ -183,13 +208,13 @@ class _NoWaiting(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 def test_the_host_takes_no_part_in_a_decode_step(monkeypatch):
-    pool, (x, weights, ids) = cached(GFX1030.values[0], packed_layers(), slots=2), batch(DECODE)
+    cache, (x, weights, ids) = cached(GFX1030.values[0], packed_layers(), slots=2), batch(DECODE)
     emulated, queued = device_for(x.device), []
     assert emulated.target
     monkeypatch.setattr(type(emulated), "launch", lambda _, kernel, *rest: queued.append(kernel.name))
     monkeypatch.setattr(torch.Tensor, "any", lambda _: False)  # Only the emulator's counters are looked at.
     with _NoWaiting():
-        for experts in pool.layers:
+        for experts in cache.layers:
             run_experts(x, experts, weights, ids, None, FP32)
     assert queued == ["cache_fetch", "gate_up_decode", "down_decode"] * LAYERS
 
@@ -206,7 +231,8 @@ class Fetcher:
             return torch.randint(256, (experts, matrix.nbytes), dtype=torch.uint8, generator=generator)
 
         self.resident = [PackedExperts(rows(shape.gate_up), rows(shape.down), shape.to_text()) for _ in range(layers)]
-        self.place, self.pool = place, cached(place, self.resident, slots)
+        self.place, self.cache = place, cached(place, self.resident, slots)
+        (self.pool,) = self.cache.pools
         call = Call(tokens=1, top_k=2, experts=experts, global_experts=experts)
         plan = plan_cached(shape, call, FP32, device_for(self.pool.w13.device).target, None, Fetch.KEEP)
         self.plan = replace(plan, launches=plan.launches[:1], scratch={})
@@ -214,13 +240,13 @@ class Fetcher:
     def __call__(self, index, ids):
         """Fetch, and see that each id got a row with its expert."""
         chosen = torch.tensor(ids, dtype=torch.int32, device=self.place.device)
-        placed, (launch,) = torch.empty_like(chosen), self.plan.launches
+        placed, placed_w2, (launch,) = torch.empty_like(chosen), torch.empty_like(chosen), self.plan.launches
         launch = replace(launch, arguments={**launch.arguments, "count": len(ids)})
         routing = {"topk_ids": chosen, "id_words": 1, "expert_map": None, "global_experts": self.resident[0].count}
-        bindings = {**self.pool.bindings(index), **routing, "placed": placed}
+        bindings = {**self.cache.bindings(index), **routing, "placed": placed, "placed_w2": placed_w2}
         execute(replace(self.plan, launches=(launch,)), placed.device, bindings)
         assert torch.equal(self.pool.w13[placed].cpu(), self.resident[index].w13[ids])
-        assert torch.equal(self.pool.w2[placed].cpu(), self.resident[index].w2[ids])
+        assert torch.equal(self.pool.w2[placed_w2].cpu(), self.resident[index].w2[ids])
 
 
 @places
@@ -284,13 +310,13 @@ def test_10000_steps_in_graphs_between_prompts(slots):
     """Nothing waits for the card until the end, so a copy that is not ordered with its readers can show."""
     place, router = Place(None), Router(8, 2)
     resident = [each.to("cuda") for each in packed_layers(layers=6, experts=8)]
-    pool = cached(place, resident, slots)
+    cache = cached(place, resident, slots)
     x = synthetic.activations(512, 256).cuda()
     logits = torch.zeros(6, 512, 8, dtype=torch.float16, device="cuda")
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
 
     def forward(tokens):
-        for experts, in_place, scores in zip(pool.layers, resident, logits, strict=True):
+        for experts, in_place, scores in zip(cache.layers, resident, logits, strict=True):
             found, expected = (
                 moe_block(x[:tokens], each, router, Scores(scores[:tokens]), None, FP32) for each in (experts, in_place)
             )
@@ -315,8 +341,8 @@ def test_10000_steps_in_graphs_between_prompts(slots):
                 forward(2)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-    assert wrong.item() == 0 and min(pool.counters.tolist()) > 0
-    held(pool)
+    assert wrong.item() == 0 and min(cache.pools[0].counters.tolist()) > 0
+    held(*cache.pools)
 
 
 # The self-check.
@@ -364,8 +390,21 @@ def test_a_size_in_gib_is_filled_but_never_passed():
         assert all(pool.slots / pool.experts == pytest.approx(sizes.share, abs=1e-3) for pool in sizes.pools)
 
 
+def test_many_kinds_of_layer_take_the_staging_of_one():
+    kinds = [replace(QWEN[0], w13_bytes=QWEN[0].w13_bytes - 128 * kind) for kind in range(12)]
+    assert divide("25%", kinds * 4).card_bytes <= 1.002 * divide("25%").card_bytes
+
+
+def test_a_lone_layer_of_large_experts_is_held_whole_and_not_staged():
+    large = replace(QWEN[0], w13_bytes=4 * QWEN[0].w13_bytes)
+    sizes = divide("25%", [large, *QWEN])
+    assert [pool.stages for pool in sizes.pools] == [False, True]
+    assert sizes.card_bytes == divide("25%").card_bytes + 128 * large.expert_bytes
+
+
 def test_a_share_counts_the_slots_alone():
-    assert [(pool.slots, pool.rows) for pool in divide("50%").pools] == [(3072, 3072 + 256)]
+    assert [pool.slots for pool in divide("50%").pools] == [3072]
+    assert divide("50%").card_bytes == (3072 + 256) * QWEN[0].expert_bytes
     for text in ("100%", "97%", "500"):
         assert divide(text).card_bytes == divide(text).host_bytes == 6144 * QWEN[0].expert_bytes
 

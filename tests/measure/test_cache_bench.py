@@ -74,7 +74,7 @@ def test_the_offload_arm_reads_from_the_host_what_the_caches_memory_cannot_hold(
         host.memory.zero_()
     on_card = [bool(copies.run(call, ARMS["offload"]).any()) for call in step]
     assert on_card == [True] * 4 + [False]
-    assert 0 <= sum(on_card) * 16 - copies._pool.size.rows < 16
+    assert 0 <= sum(on_card) * 16 - len(copies._pool.w13) < 16
     assert Cache.of().offloaded == 22
 
 

@@ -274,8 +274,8 @@ def test_the_pool_makes_way_while_a_draft_loads(cache, monkeypatch):
     for layer in model:
         list(layer.load_weights(experts.tensors().items()))
     finish(*model)
-    pool = model[0].quant_method.cached.pool
-    monkeypatch.setattr(cache, "pools", lambda: [pool])
+    lender, pool = model[0].quant_method.cached.cache, model[0].quant_method.cached.pool
+    monkeypatch.setattr(cache, "_caches", [lender])
     monkeypatch.setattr(cache, "role_of", lambda *_: Role(None, is_draft=True))
     rows = [weakref.ref(each.untyped_storage()) for each in (pool.w13, pool.w2)]
     assert cache._load(lambda *_: [each() for each in rows], None, None, None) == [None, None]
@@ -285,7 +285,7 @@ def test_the_pool_makes_way_while_a_draft_loads(cache, monkeypatch):
     def no_room():
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(pool, "fill", no_room)
+    monkeypatch.setattr(lender, "fill", no_room)
     with pytest.raises(RuntimeError, match=f"{EXPERT_CACHE}=25% .* no room .* its draft"):
         cache._load(lambda *_: None, None, None, None)
 

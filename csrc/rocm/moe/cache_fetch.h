@@ -1,5 +1,5 @@
-// Gives every expert that a call uses a row of the pool, and writes the call's list again with rows for experts.
-// The list is the pairs' ids at decode, which a Router can choose here, or else the GEMM's tiles.
+// Gives every expert that a call uses a row of the pool, and writes the call's list again with rows for experts:
+// once for w13 and once for w2. The list is the pairs' ids at decode, which a Router can choose here, or else the GEMM's tiles.
 //
 // A miss is copied once, into a victim's slot or, if it is not to be kept or finds no victim, into its row of a staging
 // buffer. So it always gets a row, and NO_EXPERT in `placed` means only what it meant in the list.
@@ -57,6 +57,7 @@ struct CacheFetch {
     Router router;
     const RowTile* tiles;  // Or null.
     u32* placed;
+    u32* placed_w2;
     u32* arrivals;
     u32 count;  // Of the tokens with a Router, else of the list's entries.
     u32 fetch;
@@ -102,16 +103,22 @@ struct CacheFetch {
     }
 
     DEVICE void place(const Lds& lds) const {
-        const auto row_of = [&](u32 expert) { return expert == NO_EXPERT ? NO_EXPERT : lds.row_of[expert]; };
+        const auto write = [&](u32 entry, u32 expert) {
+            const u32 row = expert == NO_EXPERT ? NO_EXPERT : lds.row_of[expert];
+            const u32 w2_row = expert == NO_EXPERT ? NO_EXPERT : rows.row_in_w2(row);
+            if (!ROUTES && tiles) {
+                const RowTile tile = tiles[entry];
+                store(placed + 4 * entry, Vec<u32, 4>{row, tile.first, tile.rows});
+                store(placed_w2 + 4 * entry, Vec<u32, 4>{w2_row, tile.first, tile.rows});
+            } else {
+                placed[entry] = row, placed_w2[entry] = w2_row;
+            }
+        };
         if constexpr (ROUTES) {
             NO_UNROLL for (u32 pair = thread_id(); pair < count * Router::TOP_K; pair += THREADS)
-                placed[pair] = row_of(lds.routed[pair]);
+                write(pair, lds.routed[pair]);
         } else {
-            NO_UNROLL for (u32 entry = thread_id(); entry < count; entry += THREADS) {
-                const u32 row = row_of(listed(entry));
-                if (tiles) store(placed + 4 * entry, Vec<u32, 4>{row, tiles[entry].first, tiles[entry].rows});
-                else placed[entry] = row;
-            }
+            NO_UNROLL for (u32 entry = thread_id(); entry < count; entry += THREADS) write(entry, listed(entry));
         }
     }
 

@@ -15,6 +15,10 @@ struct CacheRows {
     u8* w2;
     u32 w13_pieces, w2_pieces;  // Of one expert.
     u32 workgroups;             // They take turns at the chunks of all the experts that a launch copies.
+    u32 slot_count, w2_shift;
+
+    // Pools of other sizes share the staging buffers. So an expert there need not have the same row in w2 as in w13.
+    DEVICE u32 row_in_w2(u32 row) const { return row < slot_count ? row : row + w2_shift; }
 
     static DEVICE u32 chunks_of(u32 pieces) { return (pieces + CHUNK_PIECES - 1) / CHUNK_PIECES; }
 
@@ -35,7 +39,8 @@ struct CacheRows {
             const u32 pieces = of_w13 ? w13_pieces : w2_pieces;
             const u32 first = (of_w13 ? chunk : chunk - w13_chunks) * CHUNK_PIECES;
             copy_chunk((of_w13 ? host_w13 : host_w2) + (u64(expert) * pieces + first) * PIECE_BYTES,
-                       (of_w13 ? w13 : w2) + (u64(row) * pieces + first) * PIECE_BYTES, pieces - first);
+                       (of_w13 ? w13 : w2) + (u64(of_w13 ? row : row_in_w2(row)) * pieces + first) * PIECE_BYTES,
+                       pieces - first);
         }
         return chunk - chunks;
     }

@@ -17,6 +17,7 @@ _WAVES = 8
 _PIECE_BYTES = 16
 _CHUNK_BYTES = 16 * 1024
 _MOST_ROUTED_PAIRS = 2048
+_PLACED = {"w13": "placed", "w2": "placed_w2"}
 # On an H200, 8 workgroups copied one matrix at 22 GB/s and 32 at 44, the launch included. A Radeon's link has half that
 # rate, so half as many stream beside its GEMMs. That is not timed.
 _WORKGROUPS = 32
@@ -58,18 +59,17 @@ def plan_cached_variant(
     shape, router, tiles = shape.self_contained(), None, None
     if isinstance(variant, Decode):
         resident = plan_decode(shape, call, mode, variant, None, block.shared if block else None)
-        count, scratch = call.pairs, {"placed": call.pairs * 4}
-        through_rows = member(
-            "routing", ids="placed", expert_map=None, id_words=1, global_experts="cache.rows", experts="cache.rows"
-        )
+        count, scratch = call.pairs, dict.fromkeys(_PLACED.values(), call.pairs * 4)
+        listed = "routing.ids"
+        through_rows = member("routing", expert_map=None, id_words=1, global_experts="cache.rows", experts="cache.rows")
         if block:
             assert call.pairs <= _MOST_ROUTED_PAIRS
             router, count = router_type(block), call.tokens
             scratch |= {"topk_ids": call.pairs * 4, "topk_weights": call.pairs * 4}
     else:
         resident = plan_variant(shape, call, mode, variant, block)
-        tiles, count, scratch = "tiles", resident.scratch["tiles"] // 16, {"placed": resident.scratch["tiles"]}
-        through_rows = {"tiles": "placed"}
+        count, scratch = resident.scratch["tiles"] // 16, dict.fromkeys(_PLACED.values(), resident.scratch["tiles"])
+        tiles, listed, through_rows = "tiles", "tiles", {}
 
     workgroups = 1 if fetch == Fetch.STAGED else _workgroups(shape, _WORKGROUPS)
     arguments: Arguments = {
@@ -80,18 +80,18 @@ def plan_cached_variant(
         **ROUTING,
         **({**ROUTER, "routing.ids": None} if router else {"router": None}),
         "tiles": tiles,
-        "placed": "placed",
+        **named(*_PLACED.values()),
         "arrivals": "counters",
         "count": count,
         "fetch": int(fetch),
     }
     kernel, grid = template("CacheFetch", router or ABSENT), (workgroups + bool(router),)
     fetching = Launch.of("moe/cache_fetch.h", kernel, _WAVES, grid, arguments)
-    before = [launch for launch in resident.launches if not _reads_experts(launch)]
+    before = [launch for launch in resident.launches if not _list_of_rows(launch)]
     after = [
-        dataclasses.replace(launch, arguments={**launch.arguments, **through_rows})
+        dataclasses.replace(launch, arguments={**launch.arguments, **through_rows, listed: placed})
         for launch in resident.launches
-        if _reads_experts(launch)
+        if (placed := _list_of_rows(launch))
     ]
     return Plan((*before, fetching, *after), {**resident.scratch, **scratch}, counters=max(1, resident.counters))
 
@@ -109,8 +109,9 @@ def _of_pool(*names: str) -> Arguments:
     return {name: f"cache.{name}" for name in names}
 
 
-def _reads_experts(launch: Launch) -> bool:
-    return any(name in launch.arguments.values() for name in ("w13", "w2"))
+def _list_of_rows(launch: Launch) -> str | None:
+    """Name the list through which a launch finds its experts' weights, if it reads any."""
+    return next((placed for weights, placed in _PLACED.items() if weights in launch.arguments.values()), None)
 
 
 def _workgroups(shape: LayerShape, most: int) -> int:
@@ -124,4 +125,5 @@ def _rows(shape: LayerShape, workgroups: int) -> Arguments:
         w13_pieces=shape.gate_up.nbytes // _PIECE_BYTES,
         w2_pieces=shape.down.nbytes // _PIECE_BYTES,
         workgroups=workgroups,
+        **_of_pool("slot_count", "w2_shift"),
     )

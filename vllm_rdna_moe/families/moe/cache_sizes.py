@@ -1,10 +1,12 @@
 """How a size is divided among the pools of the expert cache, and what the cache then takes. It needs no torch.
 
-Layers of one shape share a pool. A row of it holds one expert, and is a slot or a part of a staging buffer:
+Layers whose experts have the same size share a pool of slots, each of which keeps a recent expert. A GGUF file's layers
+differ in their types, and so make several pools. All of them share the two staging buffers:
 
-    | slots, which keep recent experts | staging for even layers | staging for odd layers |
+    | slots of one pool | slots of the next | staging for even layers | staging for odd layers |
 
 A staging buffer has a row for each of a layer's experts. It takes those that a call needs but the cache does not keep.
+The card has this twice: for the experts' w13, and for their w2.
 """
 
 import bisect
@@ -43,6 +45,10 @@ class CachedLayer:
         return CachedLayer(experts=experts, top_k=top_k, w13_bytes=shape.gate_up.nbytes, w2_bytes=shape.down.nbytes)
 
     @property
+    def row_bytes(self) -> tuple[int, int]:
+        return self.w13_bytes, self.w2_bytes
+
+    @property
     def expert_bytes(self) -> int:
         return self.w13_bytes + self.w2_bytes
 
@@ -60,9 +66,9 @@ class PoolSize:
         return self.layers * self.layer.experts
 
     @property
-    def rows(self) -> int:
+    def stages(self) -> bool:
         """A pool that holds every expert stages none."""
-        return self.slots + (STAGING_BUFFERS * self.layer.experts if self.slots < self.experts else 0)
+        return self.slots < self.experts
 
 
 @dataclass(frozen=True)
@@ -72,8 +78,22 @@ class Sizes:
     pools: tuple[PoolSize, ...]
 
     @property
+    def staging_bytes(self) -> tuple[int, int]:
+        """Of one buffer, for w13 and for w2. Kernels count in a pool's own rows, so several pools need one to spare."""
+        layers = [pool.layer for pool in self.pools if pool.stages]
+        spare = len(layers) > 1
+        return (
+            max(((layer.experts + spare) * layer.w13_bytes for layer in layers), default=0),
+            max(((layer.experts + spare) * layer.w2_bytes for layer in layers), default=0),
+        )
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(pool.slots * pool.layer.expert_bytes for pool in self.pools)
+
+    @property
     def card_bytes(self) -> int:
-        return sum(pool.rows * pool.layer.expert_bytes for pool in self.pools)
+        return self.slot_bytes + STAGING_BUFFERS * sum(self.staging_bytes)
 
     @property
     def host_bytes(self) -> int:
@@ -83,7 +103,7 @@ class Sizes:
     @property
     def share(self) -> float:
         """Of the experts' bytes that the slots hold."""
-        return sum(pool.slots * pool.layer.expert_bytes for pool in self.pools) / self.host_bytes
+        return self.slot_bytes / self.host_bytes
 
 
 def divide(size: CacheSize, layers: Iterable[CachedLayer]) -> Sizes:
@@ -111,13 +131,19 @@ def smallest(layers: Iterable[CachedLayer]) -> Sizes:
 
 
 def _with_share(counts: Counter[CachedLayer], share: float) -> Sizes:
-    pools = []
-    for layer, layers in counts.items():
-        experts = layers * layer.experts
+    """Hold the largest layers whole, where that takes no more of the card than staging buffers of their size would."""
+    largest_first = sorted(counts, key=lambda layer: layer.experts * layer.expert_bytes, reverse=True)
+
+    def pool(layer: CachedLayer, is_whole: bool) -> PoolSize:
+        experts = counts[layer] * layer.experts
         slots = max(_fewest_slots(layer), math.floor(share * experts + 1e-6))
-        holds_all = slots + STAGING_BUFFERS * layer.experts >= experts
-        pools.append(PoolSize(layer=layer, layers=layers, slots=experts if holds_all else slots))
-    return Sizes(tuple(pools))
+        return PoolSize(layer=layer, layers=counts[layer], slots=experts if is_whole else slots)
+
+    choices = (
+        Sizes(tuple(pool(layer, layer in largest_first[:whole]) for layer in counts))
+        for whole in range(len(counts), -1, -1)
+    )
+    return min(choices, key=lambda sizes: sizes.card_bytes)
 
 
 def _fewest_slots(layer: CachedLayer) -> int:

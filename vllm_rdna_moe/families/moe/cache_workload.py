@@ -21,9 +21,9 @@ from ...core.checks import dtype_name
 from ...core.family import Arm, Round, Traffic, Unavailable, Work, Workload, some_of
 from ...core.plan import Plan
 from . import problem, workload
-from .cache import HostExperts, Pool
+from .cache import ExpertCache, HostExperts
 from .cache_plan import streams
-from .cache_sizes import STAGING_BUFFERS, CachedLayer, PoolSize
+from .cache_sizes import STAGING_BUFFERS
 from .op import bind_chosen, run_experts, run_in_passes
 from .packing import PackedExperts
 from .problem import Mode
@@ -189,10 +189,9 @@ class Copies(workload.Copies):
         super().__init__(cache.layer, where, 2 * pool_bytes)
         self._cache = cache
         hosts = [HostExperts.of(packed, where) for packed in self._packed[: cache.layers]]
-        layer = CachedLayer.of(hosts[0].shape, experts=cache.layer.experts, top_k=cache.layer.top_k)
-        size = PoolSize(layer=layer, layers=cache.layers, slots=cache.slots)
-        self._pool = Pool(size, [hosts[index % self.count] for index in range(cache.layers)], where)
-        self._cached = self._pool.layers
+        in_turn = [hosts[index % self.count] for index in range(cache.layers)]
+        self._cached = ExpertCache.of_equal_layers(in_turn, where, top_k=cache.layer.top_k, slots=cache.slots).layers
+        self._pool = self._cached[0].pool
         self._in_place = [PackedExperts(*host.matrices(host.mapped), host.shape.to_text()) for host in hosts]
 
     def round(self, tokens: int, routing: str) -> Round:

@@ -20,9 +20,8 @@ from ...weights.formats import FORMATS, UNQUANTISED, Dtype
 from ...weights.shapes import LayerShape, ceil_div, dense_shape, layer_shape
 from ..linear.cases import random_matrix
 from ..linear.op import pack_dense
-from .cache import HostExperts, Pool
+from .cache import ExpertCache, HostExperts
 from .cache_plan import Fetch, plan_cached_variant, plan_stream
-from .cache_sizes import CachedLayer, PoolSize
 from .decode import plan_route
 from .op import Experts, Scores, SharedExpert, bind, bind_chosen, call_of, route
 from .packing import PackedExperts, pack_experts
@@ -81,14 +80,12 @@ class ExpertsCase:
         return plan_variant(self.shape, call, self.mode, variant, block)
 
     def bind(self, x: Tensor, packed: PackedExperts, expert_map: Tensor | None, y: Tensor) -> Bindings:
-        """A cached layer gets a new pool, whose one slot another layer holds. So one miss is kept, and one staged."""
+        """A cached layer gets a new cache, whose one slot another layer holds. So one miss is kept, and one staged."""
         bindings = bind(x, packed, expert_map, y)
         if not self.cached:
             return bindings
-        size = PoolSize(layer=CachedLayer.of(self.shape, experts=_EXPERTS, top_k=1), layers=2, slots=1)
-        other = packed.map(lambda tensor: tensor.flip(0))
-        pool = Pool(size, [HostExperts.of(each, x.device) for each in (other, packed)], x.device)
-        return {**bindings, **pool.bindings(1)}
+        hosts = [HostExperts.of(each, x.device) for each in (packed.map(lambda tensor: tensor.flip(0)), packed)]
+        return {**bindings, **ExpertCache.of_equal_layers(hosts, x.device, top_k=1, slots=1).bindings(1)}
 
     def run(self, variants: Mapping[Variant, Plan], device: torch.device) -> Iterator[Result]:
         tokens, top_k = self._tokens(None), self.call.top_k

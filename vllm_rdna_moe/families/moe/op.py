@@ -63,7 +63,7 @@ def run_experts(
     x: Tensor, experts: Experts, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None, mode: Mode
 ) -> Tensor:
     """As `fused_experts`, with the mode settled."""
-    if isinstance(experts, CachedExperts):  # A pool's state is no argument that a custom op can take.
+    if isinstance(experts, CachedExperts):  # A cache's state is no argument that a custom op can take.
         return _run_chosen(x, experts, topk_weights, topk_ids, expert_map, mode)
     if not isinstance(experts, PackedExperts):
         raise TypeError(f"experts must come from pack_experts, not be a {type(experts).__name__}")
@@ -114,7 +114,8 @@ def check_layer(x: Tensor, experts: Experts, expert_map: Tensor | None) -> None:
     """Check what tracing can."""
     w13, w2, terms, shape, device = experts.w13, experts.w2, experts.terms, experts.shape, experts.w13.device
     check_tensor("experts.w13", w13, [torch.uint8], ["experts", shape.gate_up.nbytes], device)
-    check_tensor("experts.w2", w2, [torch.uint8], [w13.shape[0], shape.down.nbytes], device)
+    rows = w13.shape[0] if isinstance(experts, PackedExperts) else "rows of the cache"
+    check_tensor("experts.w2", w2, [torch.uint8], [rows, shape.down.nbytes], device)
     if shape.terms_bytes:
         if terms is None:
             raise ValueError(f"{shape.down.format} experts need their terms")
@@ -151,9 +152,9 @@ def run_in_passes(
     planner: Callable[..., Plan] = plan
     of_cache: Bindings = {}
     if isinstance(experts, CachedExperts):
-        fetch = experts.pool.begin(experts.index, call, in_passes=size < tokens)
+        fetch = experts.cache.begin(experts.index, call, in_passes=size < tokens)
         planner = functools.partial(plan_cached, fetch=fetch)
-        of_cache = {**experts.pool.bindings(experts.index), "global_experts": global_experts}
+        of_cache = {**experts.cache.bindings(experts.index), "global_experts": global_experts}
     for start in range(0, tokens, size):
         part, part_call = slice(start, start + size), dataclasses.replace(call, tokens=min(size, tokens - start))
         bindings = {**bind(x[part], experts, expert_map, y[part]), **routing_of(part), **of_cache}

@@ -16,7 +16,7 @@ from vllm.config import CompilationMode
 from vllm.distributed import get_world_group
 
 from ...cards import GIB
-from ...families.moe.cache import Pool
+from ...families.moe.cache import ExpertCache, Pool
 from ...families.moe.cache_sizes import PREFILL_TOKENS, Sizes, divide
 from ...settings import EXPERT_CACHE, snapshot
 from .. import host_memory, patching
@@ -25,13 +25,13 @@ from ..patching import Patch
 from .method import layers_taken, must_lock
 
 _log = logging.getLogger("vllm.rdna_moe")
-_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_caches: weakref.WeakSet[ExpertCache] = weakref.WeakSet()
 _is_building = False
 
 
 def pools() -> list[Pool]:
     """Return the pools of this worker."""
-    return list(_pools)
+    return [pool for cache in _caches for pool in cache.pools]
 
 
 def is_building() -> bool:
@@ -53,13 +53,12 @@ def fill(model: Any, device: torch.device) -> None:
     """Make the pools of a model whose layers have moved to the host. vLLM is still loading, so it counts them."""
     if (sizes := sizes_of(model)) is None:
         return
-    for size in sizes.pools:
-        methods = [method for method in _cached_methods(model) if method.cached_layer == size.layer]
-        with _room_for(sizes, beside="the rest of the model"):
-            pool = Pool(size, [method.host for method in methods], device)
-        _pools.add(pool)
-        for method, experts in zip(methods, pool.layers, strict=True):
-            method.cached = experts
+    methods = _cached_methods(model)
+    with _room_for(sizes, beside="the rest of the model"):
+        cache = ExpertCache(sizes, [(method.cached_layer, method.host) for method in methods], device)
+    _caches.add(cache)
+    for method, experts in zip(methods, cache.layers, strict=True):
+        method.cached = experts
     _log.info(
         "rdna_moe: %.2f GiB of experts lie in host memory, and %.2f GiB of the card cache %.0f%% of them",
         sizes.host_bytes / GIB,
@@ -80,14 +79,14 @@ def _load(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config
     """Lend the pools' memory to a draft while it loads. By its sizes, Flash-Next's takes 12 GiB then, and keeps 3."""
     if not role_of(vllm_config, model_config).is_draft:
         return stock(loader, vllm_config, model_config, prefix)
-    lenders = pools()
-    for pool in lenders:
-        pool.release()
+    lenders = list(_caches)
+    for cache in lenders:
+        cache.release()
     torch.cuda.empty_cache()  # Else torch would put what the draft keeps in the middle of a pool's block.
     model = stock(loader, vllm_config, model_config, prefix)
-    with _room_for(Sizes(tuple(pool.size for pool in lenders)), beside="the rest of the model and its draft"):
-        for pool in lenders:
-            pool.fill()
+    for cache in lenders:
+        with _room_for(cache.sizes, beside="the rest of the model and its draft"):
+            cache.fill()
     return model
 
 
