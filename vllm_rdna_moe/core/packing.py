@@ -1,18 +1,22 @@
 """A stack of quantised matrices as a caller gives them: checked, and packed a little at a time."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..weights import layout, limits
+from ..weights import block_layout, layout, limits
+from ..weights.blocks import Blocks
 from ..weights.formats import Format
-from ..weights.shapes import Matrix, ceil_div
+from ..weights.shapes import STRIP, Matrix, ceil_div
 from .checks import FLOATS, check_tensor, integer
 
 _BYTES_AT_ONCE = 32 * 2**20  # Packing takes a few times this much memory, beside its input and output.
 _FP8_BLOCK = 128
+_BLOCK_WEIGHTS_AT_ONCE = {"cpu": 2**23, "cuda": 2**26}  # Within a CPU's cache; enough to pay for a card's launches.
 
 
 def code_types(format: Format) -> list[torch.dtype]:
@@ -149,6 +153,46 @@ class Quantised:
                 zero = 2 ** (self.format.bits - 1) if parts.zeros is None else parts.zeros[..., index, None]
                 live.append((group != zero).any(2))
         return torch.stack(live, dim=2)
+
+
+@torch.no_grad()
+def pack_blocks(
+    name: str,
+    parts: Sequence[Blocks],
+    matrix: Matrix,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return uint8 [matrices, matrix.nbytes], which is `out` if that is given. Blocks move there a few at a time.
+
+    Args:
+        name: what errors call the weights.
+        parts: one stack [matrices, rows, bytes], or two whose rows alternate, as gate and up do.
+        matrix: from `block_matrix`. Its further columns and inputs are zero.
+        bias: [matrices, columns], in the order of the packed columns.
+    """
+    even, odd = parts if len(parts) == 2 else (parts[0].rows(slice(0, None, 2)), parts[0].rows(slice(1, None, 2)))
+    for blocks, format in zip((even, odd), matrix.block_formats, strict=True):
+        block_layout.check_fits(name, blocks, format, matrix)
+    count, device = len(even.data), (even.data if out is None else out).device
+    packed = torch.zeros(count, matrix.nbytes, dtype=torch.uint8, device=device) if out is None else out.zero_()
+    if (bias is not None) != matrix.has_bias:
+        raise ValueError(f"{name} {'needs a' if matrix.has_bias else 'takes no'} bias")
+    if bias is not None:
+        require_finite(f"the bias of {name}", bias)
+        packed[:, matrix.biases_at : matrix.zeros_at].view(torch.float32)[:, : bias.shape[1]] = bias
+
+    strips = max(1, _BLOCK_WEIGHTS_AT_ONCE["cpu" if device.type == "cpu" else "cuda"] // (STRIP * matrix.depth))
+    at_once = max(1, strips * STRIP // matrix.columns)
+    for start in range(0, count, at_once):
+        for first in range(0, matrix.columns // STRIP, strips):
+            some = slice(start, start + at_once), slice(first * STRIP // 2, (first + strips) * STRIP // 2)
+            halves = [dataclasses.replace(blocks, data=blocks.data[some]) for blocks in (even, odd)]
+            try:
+                block_layout.pack(halves, matrix, packed[some[0]], slice(first, first + strips))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+    return packed
 
 
 def _unsigned(codes: Tensor) -> Tensor:

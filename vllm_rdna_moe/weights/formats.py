@@ -1,5 +1,10 @@
-"""The quantised formats. Each has a header of its name in csrc/rocm/weights, which says how its codes are unpacked."""
+"""The quantised formats.
 
+Each `Format` has a header of its name in csrc/rocm/weights, which says how its codes are unpacked. GGUF's types are
+rows of parameters, the `BlockFormat`s, for csrc/rocm/weights/block_formats.h.
+"""
+
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,9 +53,9 @@ class Format:
         return {"fp16": 32, "e8m0": 16, "e4m3": 16, "fp32": 8}[self.scale]
 
 
-_E2M1_ORDER = (2, 6, 0, 4, 3, 7, 1, 5)
+E2M1_ORDER = (2, 6, 0, 4, 3, 7, 1, 5)
 _E2M1_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_E2M1_VALUES = (*_E2M1_SIZES, *(-size for size in _E2M1_SIZES))
+E2M1_VALUES = (*_E2M1_SIZES, *(-size for size in _E2M1_SIZES))
 FORMATS = {
     format.name: format
     for format in (
@@ -66,23 +71,23 @@ FORMATS = {
         Format(
             name="mxfp4",
             struct="Mxfp4",
-            order=_E2M1_ORDER,
+            order=E2M1_ORDER,
             scale="e8m0",
             scale_exponent=14,
             code_deviation=2.9,
             group=32,
-            values=_E2M1_VALUES,
+            values=E2M1_VALUES,
         ),
         Format(
             name="nvfp4",
             struct="Nvfp4",
-            order=_E2M1_ORDER,
+            order=E2M1_ORDER,
             scale="e4m3",
             scale_exponent=13,
             code_deviation=2.9,
             group=16,
             has_global_scale=True,
-            values=_E2M1_VALUES,
+            values=E2M1_VALUES,
         ),
         Format(
             name="int8",
@@ -113,3 +118,96 @@ def named(name: str, beside: tuple[str, ...] = ()) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         raise ValueError(f"format {name!r} is not one of {', '.join((*FORMATS, *beside))}")
     return FORMATS[name]
+
+
+RUN = 32
+"""The k that GGUF's types are packed by. It divides every type's block."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockFormat:
+    """A type of GGUF: weight = value(code) x its group's sub-scale x its block's scale + its group's minimum."""
+
+    name: str
+    block: int
+    """The weights that share a scale."""
+    nbytes: int
+    """Of a block in the file."""
+    scale_at: int = 0
+    """The byte of the file's block at which its scale lies. The minimum, or the minimums' own scale, follows it."""
+    kind: Literal["integer", "codebook", "e2m1"] = "integer"
+    """What a code is. The scale is an fp16, but that of e2m1 is one byte, a power of two."""
+    bits: int
+    """Of a code."""
+    zero: int = 0
+    """The integer code whose value is zero."""
+    width: int = 1
+    """The weights that a code stands for: an entry of a codebook has several."""
+    sign_bits: int = 0
+    """What eight weights store for their signs, if those lie apart. With 7, an even number of them is negative."""
+    group: int = RUN
+    sub_bits: int = 0
+    """That a sub-scale takes once it is packed. So does the integer that multiplies the minimums' scale."""
+    sub_step: int = 1
+    sub_base: int = 0
+    """sub-scale = what is stored x sub_step + sub_base."""
+    has_minimum: bool = False
+    folds: bool = False
+    """Whether every value times every sub-scale is exact in fp16, so that sums are scaled only once a block."""
+
+    @property
+    def scale_bytes(self) -> int:
+        return 1 if self.kind == "e2m1" else 2 + 2 * self.has_minimum
+
+    @property
+    def block_bytes(self) -> int:
+        """What is packed apart from the runs. A block of one run keeps its scale in that."""
+        return self.scale_bytes if self.block > RUN else 0
+
+    @property
+    def run_bytes(self) -> int:
+        """Of a packed run."""
+        codes = RUN // self.width * self.bits + RUN // 8 * self.sign_bits
+        subs = RUN // self.group * self.sub_bits * (1 + self.has_minimum)
+        return (codes + subs + 7) // 8 + self.scale_bytes - self.block_bytes
+
+    def file_bytes(self, weights: int) -> int:
+        return weights * self.nbytes // self.block
+
+
+_flat = functools.partial(BlockFormat, block=RUN)
+_k_quant = functools.partial(BlockFormat, block=256, sub_bits=8, folds=True)
+_i_quant = functools.partial(BlockFormat, block=256, kind="codebook", sub_bits=4, sub_step=2, sub_base=1, folds=True)
+BLOCK_FORMATS = {
+    format.name: format
+    for format in (
+        _flat(name="q8_0", nbytes=34, bits=8, zero=128),
+        _flat(name="q5_0", nbytes=22, bits=5, zero=16),
+        _flat(name="q4_0", nbytes=18, bits=4, zero=8),
+        _flat(name="q5_1", nbytes=24, bits=5, has_minimum=True),
+        _flat(name="q4_1", nbytes=20, bits=4, has_minimum=True),
+        _flat(name="mxfp4", nbytes=17, kind="e2m1", bits=4),
+        BlockFormat(name="q2_0", block=64, nbytes=18, bits=2, zero=1),
+        _k_quant(name="q6_k", nbytes=210, scale_at=208, bits=6, zero=32, group=16, sub_base=-128, folds=False),
+        _k_quant(name="q5_k", nbytes=176, bits=5, has_minimum=True),
+        _k_quant(name="q4_k", nbytes=144, bits=4, has_minimum=True),
+        _k_quant(name="q3_k", nbytes=110, scale_at=108, bits=3, zero=4, group=16, sub_base=-32),
+        _k_quant(name="q2_k", nbytes=84, scale_at=80, bits=2, group=16, sub_bits=4, has_minimum=True),
+        # Two neighbouring codes of 4 bits count as one index.
+        _flat(name="iq4_nl", nbytes=18, kind="codebook", bits=8, width=2),
+        _k_quant(name="iq4_xs", nbytes=136, kind="codebook", bits=8, width=2, sub_base=-32, folds=False),
+        _i_quant(name="iq3_s", nbytes=110, bits=9, width=4, sign_bits=8),
+        _i_quant(name="iq3_xxs", nbytes=98, bits=8, width=4, sign_bits=7),
+        _i_quant(name="iq2_s", nbytes=82, bits=10, width=8, sign_bits=8, group=16),
+        _i_quant(name="iq2_xs", nbytes=74, bits=9, width=8, sign_bits=7, group=16),
+        _i_quant(name="iq2_xxs", nbytes=66, bits=8, width=8, sign_bits=7),
+    )
+}
+"""By GGUF's names in lower case. Its mxfp4 has the values of the one in `FORMATS`, but lies and is packed as these."""
+
+
+def block_format(name: str) -> BlockFormat:
+    """Return a type of GGUF, or raise ValueError."""
+    if not isinstance(name, str) or name not in BLOCK_FORMATS:
+        raise ValueError(f"type {name!r} is not one of {', '.join(BLOCK_FORMATS)}")
+    return BLOCK_FORMATS[name]

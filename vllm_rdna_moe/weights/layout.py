@@ -100,8 +100,8 @@ def unpack(packed: Tensor, matrix: Matrix) -> Parts:
 
 def some_strips(packed: Tensor, matrix: Matrix, strips: Tensor) -> tuple[Tensor, Matrix]:
     """Return the packed form and the shape of a matrix that has only these strips of one packed matrix."""
-    edges = (0, matrix.scales_at, matrix.factors_at, matrix.biases_at, matrix.zeros_at, matrix.zeros_end)
-    pieces = [packed[a:b].view(matrix.columns // STRIP, -1)[strips].flatten() for a, b in pairwise(edges) if a < b]
+    whole = (packed[start:stop] for start, stop in pairwise(matrix.edges) if start < stop)
+    pieces = [piece.view(matrix.columns // STRIP, -1)[strips].flatten() for piece in whole]
     return torch.cat(pieces), dataclasses.replace(matrix, columns=len(strips) * STRIP)
 
 

@@ -1,6 +1,6 @@
 """The largest layers and calls that the kernels take."""
 
-from .formats import UNQUANTISED, named
+from .formats import RUN, UNQUANTISED, block_format, named
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
@@ -45,12 +45,15 @@ def check_layer(experts: int, hidden: int, intermediate: int, top_k: int = 1, gr
     check_group("the group size", group)
 
 
-def check_linear(outputs: int, inputs: int, format: str, group: int = -1) -> None:
+def check_linear(outputs: int, inputs: int, format: str, group: int = -1, *, in_blocks: bool = False) -> None:
     """Raise ValueError, naming the cause, for a dense layer that the kernels cannot take."""
     check_range("the number of outputs", outputs, 1, MAX_OUTPUTS)
     check_range("the number of inputs", inputs, 1, MAX_SIZE)
     multiples = (1, 8)
-    if format not in UNQUANTISED:
+    if in_blocks:
+        multiples = (1, RUN)
+        check_range("its size in bytes", block_format(format).file_bytes(outputs * inputs), 1, 2**31)
+    elif format not in UNQUANTISED:
         multiples = (8, MULTIPLE)
         check_range("the size of its codes in bytes", outputs * inputs * named(format).bits // 8, 1, 2**31)
         check_group("the group size", group)

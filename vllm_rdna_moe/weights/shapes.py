@@ -5,13 +5,15 @@
 
 import dataclasses
 import functools
+import itertools
 import json
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..cards import LINE_BYTES
 from .activation import Activation
-from .formats import FORMATS
+from .formats import BLOCK_FORMATS, FORMATS, RUN, BlockFormat, block_format
 
 DEPTH_MULTIPLE = 64
 """K is padded to this: the longest run of k that any kernel takes at once."""
@@ -43,7 +45,7 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A matrix as the kernels read it. Packed, it is padded, and holds codes, scales, factors, biases and zeros."""
+    """A matrix as the kernels read it. Packed, it is padded, and lies as layout.py or block_layout.py draws it."""
 
     columns: int
     depth: int
@@ -52,6 +54,8 @@ class Matrix:
     has_bias: bool
     format: str = "int4"
     stack: Stack | None = None
+    odd_format: str | None = None
+    """Given for GGUF's blocks alone, where `format` is that of the even columns, and a `group` shares a scale."""
 
     @staticmethod
     def from_fields(fields: list[Any]) -> "Matrix":
@@ -60,10 +64,39 @@ class Matrix:
 
     @property
     def is_packed(self) -> bool:
-        return self.format in FORMATS
+        return self.in_blocks or self.format in FORMATS
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.odd_format is not None
+
+    @property
+    def block_formats(self) -> tuple[BlockFormat, ...]:
+        """Those of the even and the odd columns, if the matrix is in blocks."""
+        return (BLOCK_FORMATS[self.format], BLOCK_FORMATS[self.odd_format]) if self.odd_format else ()
+
+    @property
+    def planes(self) -> tuple[int, int, int, int]:
+        """The bytes of a run of two columns that are loaded 16 at a time, 8, 4, and the rest."""
+        words = sum(format.run_bytes // 4 for format in self.block_formats)
+        tails = sum(format.run_bytes % 4 for format in self.block_formats)
+        if tails > 2:
+            words, tails = words + 1, 0
+        return words // 4 * 16, (words & 2) * 4, (words & 1) * 4, tails
+
+    @property
+    def edges(self) -> tuple[int, ...]:
+        """Where each piece of a packed matrix starts, and the last ends. Each piece lies strip after strip."""
+        if not self.in_blocks:
+            return 0, self.scales_at, self.factors_at, self.biases_at, self.zeros_at, self.zeros_end
+        planes = (self.columns // 2 * self.depth // RUN * width for width in self.planes)
+        return 0, *itertools.accumulate(planes), self.biases_at, self.zeros_at
 
     @property
     def bits(self) -> int:
+        """Of a weight's code. In blocks, of the larger type, and rounded up."""
+        if self.in_blocks:
+            return max(ceil_div(format.bits, format.width) + bool(format.sign_bits) for format in self.block_formats)
         return FORMATS[self.format].bits if self.is_packed else 16
 
     @property
@@ -81,15 +114,19 @@ class Matrix:
 
     @property
     def scales_at(self) -> int:
+        if self.in_blocks:
+            return self.columns // 2 * self.depth // RUN * sum(self.planes)
         return self.columns * self.depth * self.bits // 8
 
     @property
     def factors_at(self) -> int:
+        if self.in_blocks:
+            return self.scales_at + self.columns * self.groups * max(each.block_bytes for each in self.block_formats)
         return self.scales_at + self.columns // STRIP * self.groups * FORMATS[self.format].strip_scale_bytes
 
     @property
     def biases_at(self) -> int:
-        return self.factors_at + self.columns * 4
+        return self.factors_at + (0 if self.in_blocks else self.columns * 4)
 
     @property
     def zeros_at(self) -> int:
@@ -138,6 +175,33 @@ class Panel(NamedTuple):
     @property
     def end(self) -> int:
         return self.at + self.matrix.nbytes
+
+
+def block_matrix(
+    columns: int,
+    depth: int,
+    format: str,
+    odd_format: str | None = None,
+    *,
+    inputs: tuple[range, ...] | None = None,
+    has_bias: bool = False,
+) -> Matrix:
+    """Describe a matrix of GGUF's blocks that keeps `depth` inputs: all of the file's, or its ranges `inputs`."""
+    formats = block_format(format), block_format(odd_format or format)
+    edges = [edge for kept in inputs or () for edge in (kept.start, kept.stop)]
+    blocks = [each.block for each in formats if each.block_bytes] or [RUN]
+    group = math.gcd(*blocks, depth, *edges)
+    if group % RUN:
+        raise ValueError(f"{format} weights can be divided only at multiples of {RUN} inputs, not as {inputs or depth}")
+    return Matrix(
+        columns=round_up(columns, STRIP),
+        depth=round_up(depth, DEPTH_MULTIPLE),
+        group=group,
+        has_zeros=False,
+        has_bias=has_bias,
+        format=format,
+        odd_format=odd_format or format,
+    )
 
 
 @dataclass(frozen=True)
