@@ -159,7 +159,7 @@ class ExpertCache:
             self._bindings.append(pool.bind(in_pool, w13_staging=w13_staging[at], w2_staging=w2_staging[at]))
 
     def _lay_out(self, matrix: int) -> tuple[dict[Pool, Tensor], dict[tuple[Pool, int], int]]:
-        """Allocate for w13 or for w2. Return each pool's rows from its slots on, and the row that begins each buffer."""
+        """Allocate for w13 or w2. Return each pool's rows from its slots on, and the row that begins each buffer."""
         pools = sorted(self.pools, key=lambda pool: pool.size.stages)  # A lone pool that stages then ends at a buffer.
         slot_bytes = (pool.size.slots * pool.size.layer.row_bytes[matrix] for pool in pools)
         *starts, end = itertools.accumulate(slot_bytes, initial=0)
