@@ -125,10 +125,10 @@ def test_granite_may_have_a_shared_expert():
     torch.manual_seed(0)
     gate, up, down = torch.randn(32, 256), torch.randn(32, 256), torch.randn(256, 32)
     parts = {"gate": gate, "up": up, "down": down}
-    shared = {f"blk.{layer}.ffn_{name}_shexp.weight": each for layer in (0, 1) for name, each in parts.items()}
+    shared = {f"blk.0.ffn_{name}_shexp.weight": each for name, each in parts.items()}
     keys = header.metadata | {"granitemoe.expert_shared_feed_forward_length": 32}
     model = describe(in_memory(replace(header, metadata=keys), **shared))
-    mlp = in_transformers(model.config, state_of(model)).model.layers[1].shared_mlp
+    mlp = in_transformers(model.config, state_of(model)).model.layers[0].shared_mlp
     x = torch.randn(3, 256)
     torch.testing.assert_close(mlp(x), (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T)
 
@@ -143,12 +143,12 @@ _FUSED = {
 }
 
 
-@pytest.mark.parametrize("name, count", [("qwen4exp", 18), ("glm4moe", 8)])
+@pytest.mark.parametrize("name, count", [("qwen4exp", 13), ("glm4moe", 8)])
 def test_tensors_that_a_converter_fused_come_apart(name, count):
     stored = dequantised.stored(name)
     changes = {}
     for fused, parts in _FUSED.items():
-        for pattern in (f"blk.{layer}.{{}}.{leaf}" for layer in range(4) for leaf in ("weight", "bias")):
+        for pattern in (f"blk.{layer}.{{}}.{leaf}" for layer in range(3) for leaf in ("weight", "bias")):
             if all(pattern.format(part) in stored for part in parts):
                 found = [stored[pattern.format(part)] for part in parts]
                 values = [torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in found]
@@ -175,7 +175,7 @@ def test_matrices_keep_their_blocks_and_large_ones_are_not_copied(name):
 
 def test_parts_of_different_types_keep_them():
     values = torch.randn(128, 256)
-    model = describe(in_memory(header_of("qwen4exp"), **{"blk.3.indexer.k_proj.weight": values}))
+    model = describe(in_memory(header_of("qwen4exp"), **{"blk.2.indexer.k_proj.weight": values}))
     source = model.tensors["mtp.layers.0.self_attn.indexer.index_qk_proj.weight"]
     q, k = source.parts
     assert q.is_quantised and (k.format, source.format) == ("fp32", "fp32")
@@ -185,7 +185,7 @@ def test_parts_of_different_types_keep_them():
 @pytest.mark.parametrize(
     "name, stored, values, read, message",
     [
-        ("gemma4", "rope_freqs.weight", torch.ones(128), "model.norm.weight", "does not rotate just a quarter"),
+        ("gemma4", "rope_freqs.weight", torch.ones(64), "model.norm.weight", "does not rotate just a quarter"),
         ("qwen35moe", "blk.0.ssm_a", torch.ones(4), "model.layers.0.linear_attn.A_log", "is not negative"),
     ],
 )
