@@ -28,7 +28,14 @@ class Hub(ThreadingHTTPServer):
     @property
     def environment(self):
         """For another process."""
-        return {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": str(self.cache), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HUB_CACHE": str(self.cache),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+            "HF_TOKEN_PATH": str(self.cache / "no-token"),
+        }
 
     @property
     def bytes_sent(self):

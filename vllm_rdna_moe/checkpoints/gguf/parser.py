@@ -10,9 +10,10 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType, Keys
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType, Keys
 from gguf.gguf_reader import READER_SUPPORTED_VERSIONS, ReaderField
 
+from ...weights.formats import BLOCK_FORMATS
 from .header import PLAIN, GgufError, Header, Part, StoredTensor
 
 Fetch = Callable[[int, int], bytes]
@@ -26,10 +27,8 @@ MAX_TENSORS = 1 << 15
 MAX_NAME_BYTES = 1 << 10
 MAX_DIMENSIONS = 4  # ggml's own limit.
 
-_QUANTISED = (
-    *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "mxfp4"),
-    *("iq4_nl", "iq4_xs", "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"),
-)
+# By their numbers. Q2_0 is newer than the package.
+_TYPES = {42: "q2_0"} | {kind.value: kind.name.lower() for kind in GGMLQuantizationType}
 _FLOATS = {"f32": "fp32", "f16": "fp16"}
 _NEAREST = {
     **dict.fromkeys(("iq1_s", "iq1_m", "q1_0"), "IQ2_XXS"),
@@ -174,17 +173,17 @@ class _Reader(GGUFReader):
             dimensions, (number,), (offset,) = (part.tolist() for part in record.parts[-3:])
             name, shape = record.name, tuple(reversed(dimensions)) or (1,)
             format = self._format(name, number)
-            block, block_bytes = GGML_QUANT_SIZES[number]
+            blocks = BLOCK_FORMATS.get(format)
             if name in tensors:
                 raise _damaged(self._part, f"the tensor {name} comes twice")
-            if not all(shape) or shape[-1] % block:
+            if not all(shape) or (blocks and shape[-1] % blocks.block):
                 raise _damaged(self._part, f"the tensor {name} has the shape {shape}, which {format} cannot have")
             if start + offset != end + -end % alignment:
                 raise _damaged(self._part, f"the tensor {name} does not begin where the one before it ends")
             tensors[name] = StoredTensor(
                 format=format,
                 shape=shape,
-                nbytes=prod(shape) // block * block_bytes,
+                nbytes=blocks.file_bytes(prod(shape)) if blocks else prod(shape) * PLAIN[format].itemsize,
                 part=self._part,
                 offset=start + offset,
             )
@@ -195,11 +194,11 @@ class _Reader(GGUFReader):
         return tensors
 
     def _format(self, tensor: str, number: int) -> str:
-        if number not in GGML_QUANT_SIZES:
+        if number not in _TYPES:
             what = f"the tensor {tensor} has the unknown type {number}, as in a damaged file or one for ik_llama.cpp"
             raise GgufError.at(self._part.path, f"{what}. Take a file made for llama.cpp itself, such as Q4_K_M")
-        name = GGMLQuantizationType(number).name.lower()
-        if (format := _FLOATS.get(name, name)) not in (*PLAIN, *_QUANTISED):
+        name = _TYPES[number]
+        if (format := _FLOATS.get(name, name)) not in (*PLAIN, *BLOCK_FORMATS):
             what = f"the tensor {tensor} has the type {name.upper()}, which our kernels do not take"
             instead = f"Take a file with no {name.upper()} in it, such as a plain {_NEAREST.get(name, 'Q4_K_M')}"
             raise GgufError.at(self._part.path, f"{what}. {instead}")
