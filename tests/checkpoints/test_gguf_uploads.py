@@ -84,6 +84,7 @@ def test_yarn_that_an_uploader_switched_on_is_kept():
         (GRANITE, {"rope.scaling.type": "none", "attention.causal": True}, {}),
         (GRANITE, {"rope.scaling.finetuned": True, "attention.head_count_kv": [8] * 24, "ssm.conv_kernel": 4}, {}),
         (GPT_OSS_20B, {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0}, {}),
+        (FLASH_NEXT, {"attention.compress_ratios": [0] * 48}, {}),
         (GLM_4_7_FLASH, {"expert_gating_func": None}, {}),
         (GLM_4_6, {"expert_group_count": 1, "expert_group_used_count": 1}, {}),
         (QWEN3_6_35B, {"attention.recurrent_layers": [True, True, True, False] * 10 + [False]}, {}),
@@ -159,7 +160,12 @@ _DEEPSEEK_V3 = {"expert_group_count": 8, "rope.scaling.type": "yarn", "rope.scal
         (QWEN3_6_35B, {}, dict.fromkeys(n for n in QWEN3_6_35B.tensors if "blk.40." not in n), "only a draft head"),
         (FLASH_NEXT, {}, {"per_layer_token_embd.weight": (160, 320000000)}, "qwen4exp.ple.head_vocab_sizes is"),
         (FLASH_NEXT, {"ple.head_offsets": [0] * 16}, {}, "qwen4exp.ple.head_offsets is"),
-        (FLASH_NEXT, {"attention.compress_ratios": [0] * 48}, {}, "qwen4exp.attention.compress_ratios is"),
+        (
+            FLASH_NEXT,
+            {"attention.compress_ratios": [0, 0, 0, 4] * 11 + [0] * 4},
+            {},
+            "qwen4exp.attention.compress_ratios is",
+        ),
     ],
 )
 def test_what_is_not_understood_is_refused_by_name(upload, keys, tensors, message):

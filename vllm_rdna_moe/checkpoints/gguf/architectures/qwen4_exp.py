@@ -18,6 +18,7 @@ from .qwen3_5 import less_one
 from .source import Source, joined
 
 _TABLE = "per_layer_token_embd.weight"
+_COMPRESS_RATIO = 4  # As published.
 _TABLE_MULTIPLE = 128  # The published table is padded to a multiple of this many rows.
 
 
@@ -38,8 +39,10 @@ def config_of(file: File) -> Config:
 def _indexer_config(file: File, layer_types: list[str]) -> Config:
     budget = file.count("attention.indexer.top_k")
     ratios = file.counts("attention.compress_ratios")[: len(layer_types)]
-    ratio = max(ratios, default=0)
-    if not ratio or budget % ratio or ratios != [ratio * (kind == "full_attention") for kind in layer_types]:
+    # Some uploads have only zeros: their converter did not know transformers' newer name for these layers.
+    ratio = max(ratios, default=0) or _COMPRESS_RATIO
+    expected = [ratio * (kind == "full_attention") for kind in layer_types]
+    if budget % ratio or (any(ratios) and ratios != expected):
         raise file.wrong("attention.compress_ratios", f"one divisor of {budget} on every layer of full attention")
     return {
         "indexer_n_heads": file.count("attention.indexer.head_count"),

@@ -94,7 +94,8 @@ def joined(*parts: Source) -> Source:
     def read() -> Blocks | Tensor:
         if not is_alike:
             return torch.cat([part.values() for part in parts])
-        data = torch.cat([part.read().data for part in parts])
+        stored = [part.read() for part in parts]
+        data = torch.cat([each.data if isinstance(each, Blocks) else each for each in stored])
         return Blocks(first.format, data) if first.is_quantised else data
 
     return Source(
