@@ -119,6 +119,19 @@ def test_a_long_header_is_fetched_in_few_pieces(hub, tmp_path, takes_ranges):
     assert not takes_ranges or hub.bytes_sent == 256 << 10
 
 
+def test_a_download_needs_room_and_reports_its_progress(hub, parts):
+    hub.publish(REPOSITORY, parts)
+    total, pieces = sum(path.stat().st_size for path in parts.values()), []
+    folder_for(REPOSITORY)
+    hub.sent.clear()
+    nearly_full = mock.patch("shutil.disk_usage", return_value=shutil.disk_usage("/")._replace(free=total - 1))
+    with nearly_full, pytest.raises(GgufError, match=rf"its download takes .* more, and {hub.cache} has .* free"):
+        download(REPOSITORY)
+    assert not hub.sent
+    download(REPOSITORY, on_bytes=pieces.append)
+    assert sum(pieces) == total == hub.bytes_sent
+
+
 def test_a_model_that_is_refused_does_not_download(hub, tmp_path):
     hub.publish(REPOSITORY, {"a.gguf": copy(MODEL, tmp_path / "a.gguf", {"general.architecture": "mamba"})})
     with pytest.raises(GgufError, match=f"{REPOSITORY}: its architecture is 'mamba'"):

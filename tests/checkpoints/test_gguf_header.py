@@ -86,7 +86,7 @@ DAMAGE = {
     "18,446,744,073,709,551,615 tensors": lambda data: patched(data, b"GGUF", 4, "<Q", 2**64 - 1),
     "1,000,000 keys": lambda data: patched(data, b"GGUF", 12, "<Q", 10**6),
     "bytes in a name": lambda data: patched(data, b"GGUF", 20, "<Q", 2**40),
-    "items in a list": lambda data: patched(data, b"a.list", 8, "<Q", 2**33),
+    "items in its lists": lambda data: patched(data, b"a.list", 8, "<Q", 2**33),
     "has the unknown type 9": lambda data: patched(data, b"a.list", 4, "<I", 9),
     "has the unknown type 77": lambda data: patched(data, b"a.count", 0, "<I", 77),
     "bytes, and the limit is": lambda data: patched(data, b"ggml.tokens", 16, "<Q", 2**63),

@@ -16,7 +16,7 @@ from ...toolchain import cache
 from . import tokenizer
 from .architectures import Model, describe
 from .header import Header, Part, StoredTensor
-from .origin import Name, Origin, Token
+from .origin import Name, OnBytes, Origin, Token
 
 METHOD = "rdna_gguf"
 """The `quant_method` of such a folder's config.json."""
@@ -45,11 +45,17 @@ def missing_bytes(name: Name, revision: str | None = None, download_dir: str | N
     return Origin.find(name, revision=revision, download_dir=download_dir, token=token).missing_bytes(token)
 
 
-def download(name: Name, revision: str | None = None, download_dir: str | None = None, token: Token = None) -> None:
+def download(
+    name: Name,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    token: Token = None,
+    on_bytes: OnBytes | None = None,
+) -> None:
     """Fetch the weights of a model on the hub, unless its header is refused."""
     origin = Origin.find(name, revision=revision, download_dir=download_dir, token=token)
     _folder(origin, token)
-    origin.download(token)
+    origin.download(token, on_bytes)
 
 
 def _folder(origin: Origin, token: Token) -> Path:

@@ -1,7 +1,7 @@
 """Where a model's files are, on disk or on the hub. It is written into config.json, so that any process finds them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .remote import Snapshot
 
 Name = str | os.PathLike[str]
+OnBytes = Callable[[int], None]
+"""Is told of each piece of a download, in place of the hub's progress bars."""
 Token = str | bool | None
 """As huggingface_hub takes it. None: the one that the user has logged in with, if any. It is never stored."""
 
@@ -59,9 +61,9 @@ class Origin:
     def missing_bytes(self, token: Token) -> int:
         return snapshot.missing_bytes(self.parts) if (snapshot := self._snapshot(token)) else 0
 
-    def download(self, token: Token) -> tuple[Part, ...]:
+    def download(self, token: Token, on_bytes: OnBytes | None = None) -> tuple[Part, ...]:
         """Return the parts as they are on disk."""
-        return tuple(map(snapshot.download, self.parts)) if (snapshot := self._snapshot(token)) else self.parts
+        return snapshot.download(self.parts, on_bytes) if (snapshot := self._snapshot(token)) else self.parts
 
     def _snapshot(self, token: Token) -> "Snapshot | None":
         if self.repository is None or self.commit is None:

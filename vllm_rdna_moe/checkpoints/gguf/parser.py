@@ -21,7 +21,7 @@ Fetch = Callable[[int, int], bytes]
 
 # Far above any real header. Gemma 4's, with 262,144 tokens and twice as many merges, is about 16 MB.
 MAX_HEADER_BYTES = 64 << 20
-MAX_LIST_ITEMS = 1 << 21
+MAX_LIST_ITEMS = 3_000_000  # In all its lists together. Gemma 4 has about 1,300,000.
 MAX_KEYS = 1 << 12
 MAX_TENSORS = 1 << 15
 MAX_NAME_BYTES = 1 << 10
@@ -70,6 +70,7 @@ class _Reader(GGUFReader):
         self._part = part
         self._fetch = fetch
         self._bytes = bytearray()
+        self._list_items = 0
         self.fields: dict[str, ReaderField] = {}  # type: ignore[assignment]
 
     def header(self) -> Header:
@@ -134,7 +135,8 @@ class _Reader(GGUFReader):
         if raw_type == GGUFValueType.ARRAY:
             kinds.append(self._get(start, np.uint32)[0])
             count, start = int(self._get(start + 4, np.uint64)[0]), start + 12
-            self._limit(count, MAX_LIST_ITEMS, "items in a list")
+            self._list_items += count
+            self._limit(self._list_items, MAX_LIST_ITEMS, "items in its lists")
         items: list[bytearray] | np.ndarray
         if kinds[-1] == GGUFValueType.STRING:
             items, end = self._strings(start, count)

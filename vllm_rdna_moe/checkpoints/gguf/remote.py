@@ -1,22 +1,28 @@
 """A GGUF model on the Hugging Face hub: which files a name means, their headers by range, and their download."""
 
+import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from filelock import FileLock
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm
+from rich.filesize import decimal
 
 from ...gguf_names import HubName, models_among, parts_of, stem
 from .header import GgufError, Part
-from .origin import Token
+from .origin import OnBytes, Token
 from .parts import missing
+
+_log = logging.getLogger("vllm.rdna_moe")
 
 _DEFAULT_TAG = "Q4_K_M"  # llama.cpp's.
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?F16|F32|MXFP4|NVFP4)\w*$", re.IGNORECASE)
@@ -57,20 +63,53 @@ class Snapshot:
         with _explained(self.repository):
             return sum(part.size for part in parts if self._download(part, dry_run=True).will_download)
 
-    def download(self, part: Part) -> Part:
-        """Return the file on disk. Of several processes that ask at once, the hub's lock lets one fetch it."""
-        with _explained(self.repository):
-            return _as_listed(part, self._download(part, dry_run=False))
+    def download(self, parts: Sequence[Part], on_bytes: OnBytes | None) -> tuple[Part, ...]:
+        """Return the files on disk. Of several processes that ask at once, one fetches them."""
+        folder = _folder_in_cache(self.repository, self.download_dir)
+        with _explained(self.repository), ExitStack() as stack:
+            if self.missing_bytes(parts):  # A cache that has them all may be read-only.
+                stack.enter_context(FileLock(folder.parent / ".locks" / folder.name / "rdna-moe.lock"))
+                self._require_room(self.missing_bytes(parts), folder.parent)
+            bar = _bar_that_calls(on_bytes) if on_bytes else None
+            return tuple(_as_listed(part, self._download(part, tqdm_class=bar)) for part in parts)
 
-    def _download(self, part: Part, dry_run: bool) -> Any:
-        return hub.hf_hub_download(  # type: ignore[call-overload]
+    def _require_room(self, needed: int, folder: Path) -> None:
+        """The hub would only warn, and delete all that it has of a file when the disk is full."""
+        if needed > (free := shutil.disk_usage(folder).free):
+            what = f"its download takes {decimal(needed)} more, and {folder} has {decimal(free)} free"
+            raise GgufError.at(self.repository, f"{what}. --download-dir or HF_HOME names another disk")
+        if needed:
+            _log.info("rdna_moe: downloading %s of %s to %s", decimal(needed), self.repository, folder)
+
+    def _download(self, part: Part, **options: Any) -> Any:
+        return hub.hf_hub_download(
             self.repository,
             part.path,
             revision=self.commit,
             cache_dir=self.download_dir,
             token=self.token,
-            dry_run=dry_run,
+            **options,
         )
+
+
+def _bar_that_calls(on_bytes: OnBytes) -> type:
+    class Bar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
+
+        def update(self, n: int = 1) -> None:
+            on_bytes(n)
+
+        def update_transfer(self, *_: object, **__: object) -> None:
+            """Without these two, Xet would make a second bar for the network, and every byte would count twice."""
+
+        set_transfer_postfix_str = update_transfer
+
+    return Bar
+
+
+def _folder_in_cache(repository: str, download_dir: str | None) -> Path:
+    return Path(download_dir or constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
 
 
 def find(name: HubName, revision: str | None, download_dir: str | None, token: Token) -> tuple[str, list[Part]]:
@@ -95,7 +134,7 @@ def find(name: HubName, revision: str | None, download_dir: str | None, token: T
 
 def _find_in_cache(name: HubName, revision: str | None, download_dir: str | None) -> tuple[str, list[Part]] | None:
     """Without a revision, any commit will do that has the files: the newest may have changed only the README."""
-    folder = Path(download_dir or constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name.repository, repo_type="model")
+    folder = _folder_in_cache(name.repository, download_dir)
     reference = folder / "refs" / (revision or constants.DEFAULT_REVISION)
     commit = reference.read_text().strip() if reference.is_file() else revision
     newest_first = sorted(folder.glob("snapshots/*"), key=lambda each: (each.name != commit, -each.stat().st_mtime))

@@ -67,7 +67,7 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-_SAMPLERS_THAT_VLLM_LACKS = ("mirostat", "xtc_probability")
+_SAMPLERS_THAT_VLLM_LACKS = ("general.sampling.mirostat", "general.sampling.xtc_probability")
 
 
 def text_files(header: Header, vocab_size: int) -> dict[str, Json]:
@@ -203,11 +203,14 @@ def _templates(header: Header, bos: str | None) -> dict[str, str]:
 
 
 def _generation_config(header: Header, vocabulary: Vocabulary) -> Json:
+    if vocabulary.setting("suppress_tokens", list):
+        raise vocabulary.refusal(
+            "it forbids some tokens (tokenizer.ggml.suppress_tokens), which vLLM would still write"
+        )
     config: Json = {
         "do_sample": True,
         "bos_token_id": vocabulary.id_of("bos"),
         "eos_token_id": vocabulary.endings or None,
-        "suppress_tokens": vocabulary.setting("suppress_tokens", list),
     }
     for key, name in _SAMPLING.items():
         if (value := header.metadata.get(f"general.sampling.{key}")) is not None:
@@ -215,6 +218,6 @@ def _generation_config(header: Header, vocabulary: Vocabulary) -> Json:
                 raise vocabulary.refusal(f"general.sampling.{key} is {value!r:.60}, which is no number")
             config[name] = max(value, 0)  # To llama.cpp, a negative temperature or top_k means what 0 does.
     for key in _SAMPLERS_THAT_VLLM_LACKS:
-        if header.metadata.get(f"general.sampling.{key}"):
-            _log.warning("rdna_moe: %s suggests general.sampling.%s, a sampler that vLLM lacks", header.name, key)
+        if header.metadata.get(key):
+            _log.warning("rdna_moe: %s suggests %s, a sampler that vLLM lacks", header.name, key)
     return {name: value for name, value in config.items() if value is not None}
