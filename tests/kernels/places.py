@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from vllm_rdna_moe import pack_experts, reference
+from vllm_rdna_moe import reference
 from vllm_rdna_moe.families.moe.op import run_experts
+from vllm_rdna_moe.families.moe.packing import pack_layer
 from vllm_rdna_moe.families.moe.problem import Mode
 from vllm_rdna_moe.reference import synthetic
 from vllm_rdna_moe.runtime import emulation
@@ -64,7 +65,7 @@ class Place:
             yield trace
 
     def run(self, weights, x, topk_weights, topk_ids, expert_map=None, mode=FP32):
-        experts = pack_experts(**weights.to(self.device).arguments())
+        experts = pack_layer(weights, self.device)
         inputs = [None if t is None else t.to(self.device) for t in (x, topk_weights, topk_ids, expert_map)]
         with self.running():
             return run_experts(inputs[0], experts, *inputs[1:], dataclasses.replace(mode, matrix=self.matrix)).cpu()

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from .. import families
-from ..core.family import Workload
+from ..core.family import GGUF_TYPES, Workload
 from ..weights import limits
 from ..weights.formats import FORMATS, UNQUANTISED
 from ..weights.shapes import PRESETS
@@ -17,7 +17,7 @@ _MATRICES, _ATTENTION = (
     "Matrices (--op experts, block, linear, hyper_connections)",
     "Attention (--op attention, linear_attention, sparse_attention)",
 )
-_FORMATS, _DTYPES = (*UNQUANTISED, *FORMATS), ("float16", "bfloat16")
+_FORMATS, _DTYPES = (*UNQUANTISED, *FORMATS, *GGUF_TYPES), ("float16", "bfloat16")
 _ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "float16": "fp16", "bfloat16": "bf16"}
 
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, get_args
 
 from .. import reference
 from ..cards import Generation, Target
+from ..weights.formats import BLOCK_FORMATS, FORMATS
 from .plan import Plan
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ _CHECKED_ROWS = 8
 MOST_ELEMENTS = 2**30
 """Of any one tensor that a workload makes for a step."""
 Legend = Mapping[str, tuple[str, str] | None]
+GGUF_TYPES = {f"{name}_moe" if name in FORMATS else name: name for name in BLOCK_FORMATS}
+"""By the names that `--format` takes. There mxfp4 is a checkpoint's, so GGUF's has the name of llama.cpp's files."""
 
 
 class Case(Protocol):

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..weights import block_layout, layout, limits
 from ..weights.blocks import Blocks
 from ..weights.formats import Format
-from ..weights.shapes import STRIP, Matrix, ceil_div
-from .checks import FLOATS, check_tensor, integer
+from ..weights.shapes import STRIP, Matrix, Part, ceil_div
+from .checks import FLOATS, HALVES, TYPE_NAMES, check_tensor, integer
 
 _BYTES_AT_ONCE = 32 * 2**20  # Packing takes a few times this much memory, beside its input and output.
 _FP8_BLOCK = 128
@@ -153,6 +153,15 @@ class Quantised:
                 zero = 2 ** (self.format.bits - 1) if parts.zeros is None else parts.zeros[..., index, None]
                 live.append((group != zero).any(2))
         return torch.stack(live, dim=2)
+
+
+def part_of(weights: Blocks | Tensor) -> Part:
+    """Describe a matrix, or one of a stack."""
+    if isinstance(weights, Blocks):
+        return Part(weights.format, weights.shape[-2], weights.kept)
+    if weights.dtype not in HALVES:
+        raise ValueError(f"weights that are not quantised must be in float16 or bfloat16, not {weights.dtype}")
+    return Part.whole(TYPE_NAMES[weights.dtype], *weights.shape[-2:])
 
 
 @torch.no_grad()

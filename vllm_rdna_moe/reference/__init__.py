@@ -8,15 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .errors import row_errors, tolerance
-    from .matrices import Matrix, dequantize, linear
-    from .moe import Weights, experts, route, shared_expert
+    from .matrices import DenseWeights, Matrix, dequantize, linear, values
+    from .moe import Stacks, Weights, experts, route, shared_expert
 
 _MODULES = {
     "errors": ("row_errors", "tolerance"),
-    "matrices": ("Matrix", "dequantize", "linear"),
-    "moe": ("Weights", "experts", "route", "shared_expert"),
+    "matrices": ("DenseWeights", "Matrix", "dequantize", "linear", "values"),
+    "moe": ("Stacks", "Weights", "experts", "route", "shared_expert"),
 }
-__all__ = ["Matrix", "Weights", "dequantize", "experts", "linear", "route", "row_errors", "shared_expert", "tolerance"]
+__all__ = [
+    "DenseWeights",
+    "Matrix",
+    "Stacks",
+    "Weights",
+    "dequantize",
+    "experts",
+    "linear",
+    "route",
+    "row_errors",
+    "shared_expert",
+    "tolerance",
+    "values",
+]
 
 
 def __getattr__(name: str) -> Any:

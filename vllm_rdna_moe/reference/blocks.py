@@ -5,57 +5,27 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..weights.formats import block_format
+
 _SAMPLE_BLOCKS = 256
-
-
-class _Scales(NamedTuple):
-    """Where a block keeps its floats. Any value of its other bytes is valid."""
-
-    at: int = 0
-    signed: bool = False
-    """llama.cpp gives the scale either sign, so that the largest weight gets the code that has no opposite."""
-    minimum: float = 0.0
-    """The fp16 that follows the scale, in units of it, where the weights are centred on zero."""
-
-
-_SCALES = {
-    "q4_0": _Scales(signed=True),
-    "q5_0": _Scales(signed=True),
-    "q8_0": _Scales(),
-    "q4_1": _Scales(minimum=-7.5),
-    "q5_1": _Scales(minimum=-15.5),
-    "q2_k": _Scales(at=80, minimum=1.5),
-    "q3_k": _Scales(at=108, signed=True),
-    "q4_k": _Scales(minimum=7.5),
-    "q5_k": _Scales(minimum=15.5),
-    "q6_k": _Scales(at=208, signed=True),
-    "iq4_nl": _Scales(signed=True),
-    "iq4_xs": _Scales(signed=True),
-    "iq3_s": _Scales(),
-    "iq3_xxs": _Scales(),
-    "iq2_s": _Scales(),
-    "iq2_xs": _Scales(),
-    "iq2_xxs": _Scales(),
-    "mxfp4": _Scales(),
-}
-
-
-def block_size(format: str) -> tuple[int, int]:
-    """Return the weights and the bytes of a block."""
-    import gguf
-
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
+# llama.cpp gives these scales either sign, so that the largest weight gets the code that has no opposite.
+_SIGNED = ("q2_0", "q4_0", "q5_0", "q3_k", "q6_k", "iq4_nl", "iq4_xs")
+# The fp16 that follows the scale, in units of it, where the weights are centred on zero.
+_MINIMUMS = {"q4_1": -7.5, "q5_1": -15.5, "q2_k": 1.5, "q4_k": 7.5, "q5_k": 15.5}
 
 
 def dequantize_blocks(format: str, data: Tensor) -> Tensor:
     """Return fp64 [..., rows, inputs] of uint8 [..., rows, bytes], on the same device."""
     import gguf
 
+    if format == "q2_0":  # The package lacks it: an fp16 scale, and 64 codes of 2 bits from the low end.
+        blocks = data.unflatten(-1, (-1, 18))
+        codes = torch.stack([blocks[..., 2:] // 4**place % 4 for place in range(4)], dim=-1).flatten(-2)
+        return ((codes.double() - 1) * blocks[..., :2].contiguous().view(torch.float16)).flatten(-2)
     values = gguf.dequantize(data.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[format.upper()])
     return torch.from_numpy(values).to(data.device).double()
 
@@ -66,7 +36,7 @@ def random_blocks(format: str, shape: tuple[int, ...], generator: torch.Generato
     Codes and the scales of groups are drawn evenly, so every bit of a block counts. The fp16 scales are as small as a
     trained model's, and so are often subnormal in the types that have two levels of scales.
     """
-    weights, _ = block_size(format)
+    weights = block_format(format).block
     if shape[-1] % weights:
         raise ValueError(f"a row of {shape[-1]:,} weights is no multiple of {format}'s blocks of {weights}")
     scale = 1 / (_deviation(format) * math.sqrt(shape[-1]))
@@ -82,7 +52,7 @@ def _deviation(format: str) -> float:
 
 def _draw(format: str, count: int, scale: float, generator: torch.Generator) -> Tensor:
     """Return uint8 [count, bytes of a block]."""
-    (_, size), where, device = block_size(format), _SCALES[format], generator.device
+    size, at, device = block_format(format).nbytes, block_format(format).scale_at, generator.device
 
     def around(value: float, spread: float) -> Tensor:
         drawn = torch.empty(count, 1, dtype=torch.float32, device=device)
@@ -95,8 +65,8 @@ def _draw(format: str, count: int, scale: float, generator: torch.Generator) -> 
     if format == "mxfp4":
         blocks[:, :1] = (scales.log2().round() + 127).to(torch.uint8)
         return blocks
-    if where.signed:
-        scales = scales.where(blocks[:, where.at : where.at + 1] < 128, -scales)
-    floats = torch.cat([scales, scales * around(where.minimum, 0.2)], dim=1) if where.minimum else scales
-    blocks[:, where.at : where.at + 2 * floats.shape[1]] = floats.half().view(torch.uint8)
+    if format in _SIGNED:
+        scales = scales.where(blocks[:, at : at + 1] < 128, -scales)
+    floats = torch.cat([scales, scales * around(_MINIMUMS[format], 0.2)], dim=1) if format in _MINIMUMS else scales
+    blocks[:, at : at + 2 * floats.shape[1]] = floats.half().view(torch.uint8)
     return blocks

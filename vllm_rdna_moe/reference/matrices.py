@@ -1,11 +1,15 @@
 """The weights that a checkpoint's tensors stand for, and a dense layer of them."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from ..weights.blocks import Blocks
+from .blocks import dequantize_blocks
 
 _WEIGHTS_AT_ONCE = 2**23  # 64 MiB in fp64.
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -23,7 +27,7 @@ class Arguments:
         return dataclasses.replace(self, **{name: getattr(self, name).clone() for name in names})
 
     def to(self, device: torch.device | str) -> Self:
-        moved: dict[str, Any] = {k: v.to(device) for k, v in self.arguments().items() if isinstance(v, Tensor)}
+        moved: dict[str, Any] = {k: v.to(device) for k, v in self.arguments().items() if isinstance(v, Tensor | Blocks)}
         return dataclasses.replace(self, **moved)
 
 
@@ -60,18 +64,33 @@ def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor | None, group_size: 
     group = torch.arange(depth, device=codes.device) // (depth if group_size == -1 else group_size)
     if format in ("mxfp4", "nvfp4"):
         sizes = torch.tensor(_E2M1, dtype=torch.float64, device=codes.device)
-        values = torch.cat([sizes, -sizes])[codes.long()]
+        plain = torch.cat([sizes, -sizes])[codes.long()]
     elif format == "fp8" or (codes.dtype == torch.int8 and zeros is None):
-        values = codes.double()
+        plain = codes.double()
     else:
-        values = codes.double() - (zeros[..., group] if zeros is not None else 8 if format == "int4" else 128)
+        plain = codes.double() - (zeros[..., group] if zeros is not None else 8 if format == "int4" else 128)
     scales = torch.exp2(scales.double() - 127) if scales.dtype == torch.uint8 else scales.double()
-    return values.mul_(scales[..., group])
+    return plain.mul_(scales[..., group])
 
 
-def linear(x: Tensor, weights: Matrix | Tensor, bias: Tensor | None = None) -> Tensor:
+DenseWeights = Matrix | Tensor | Blocks | Sequence[Tensor | Blocks]
+"""A sequence is parts that lie side by side."""
+
+
+def values(weights: Matrix | Tensor | Blocks, rows: slice = slice(None)) -> Tensor:
+    """Return some rows as fp64."""
+    if isinstance(weights, Blocks):
+        whole = dequantize_blocks(weights.format, weights.data[rows])
+        return torch.cat([whole[..., kept.start : kept.stop] for kept in weights.kept], dim=-1)
+    return weights[rows].double() if isinstance(weights, Tensor) else weights[rows].dequantised()
+
+
+def linear(x: Tensor, weights: DenseWeights, bias: Tensor | None = None) -> Tensor:
     """Return x times the weights' transpose, plus the bias, as fp64."""
     step = max(1, _WEIGHTS_AT_ONCE // x.shape[-1])
-    blocks = (weights[start : start + step] for start in range(0, len(weights), step))
-    products = [x.double() @ (rows.double() if isinstance(rows, Tensor) else rows.dequantised()).T for rows in blocks]
+    products = [
+        x.double() @ values(part, slice(start, start + step)).T
+        for part in (weights if isinstance(weights, Sequence) else [weights])
+        for start in range(0, len(part.data if isinstance(part, Blocks) else part), step)
+    ]
     return torch.cat(products, dim=-1) + (0 if bias is None else bias.double())

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .matrices import Arguments, Matrix, linear
+from ..weights.activation import Activation
+from ..weights.blocks import Blocks
+from .matrices import Arguments, DenseWeights, Matrix, linear
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,22 @@ class Weights(Arguments):
     w13_global_scale: Tensor | None = None
     w2_global_scale: Tensor | None = None
 
+    @property
+    def count(self) -> int:
+        return len(self.w13)
+
+    def through(self, expert: int, x: Tensor) -> Tensor:
+        """Return one expert's output."""
+        gate_up, down = self.matrices(expert)
+        projected = linear(x, gate_up, _row(self.w13_bias, expert))
+        name = self.activation.replace("gelu_pytorch_tanh", "gelu_tanh")
+        if name.endswith("_no_mul"):
+            h = _plain(name.removesuffix("_no_mul"), projected)
+        else:
+            gate, up = (projected[:, 0::2], projected[:, 1::2]) if name == "swigluoai" else projected.chunk(2, dim=1)
+            h = _gated(gate, up, activation=name, limit=self.limit, alpha=self.alpha, beta=self.beta)
+        return linear(h, down, _row(self.w2_bias, expert))
+
     def matrices(self, expert: int) -> tuple[Matrix | Tensor, Matrix | Tensor]:
         """Return one expert's gate and up, and its down."""
         if self.w13_scales is None or self.w2_scales is None:
@@ -51,16 +69,46 @@ class Weights(Arguments):
         )
 
 
+@dataclass(frozen=True)
+class Stacks(Arguments):
+    """The arguments of `pack_stacks`: a GGUF file's experts."""
+
+    gate: Blocks | Tensor
+    up: Blocks | Tensor
+    down: Blocks | Tensor
+    activation: Activation
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return self.down.shape[0]
+
+    def through(self, expert: int, x: Tensor) -> Tensor:
+        """Return one expert's output."""
+
+        def project(rows: Tensor, stack: Blocks | Tensor, bias: Tensor | None) -> Tensor:
+            own = stack[expert] if isinstance(stack, Tensor) else dataclasses.replace(stack, data=stack.data[expert])
+            return linear(rows, own, _row(bias, expert))
+
+        gate, up = project(x, self.gate, self.gate_bias), project(x, self.up, self.up_bias)
+        return project(_gated(gate, up, **self.activation.arguments()), self.down, self.down_bias)
+
+
+def _row(biases: Tensor | None, expert: int) -> Tensor | None:
+    return None if biases is None else biases[expert]
+
+
 def experts(
     x: Tensor,
-    weights: Weights,
+    weights: Weights | Stacks,
     topk_weights: Tensor,
     topk_ids: Tensor,
     expert_map: Tensor | None = None,
     weight_on_input: bool = False,
 ) -> Tensor:
     """Return the layer's output as fp64 [tokens, hidden]."""
-    w = weights
     ids = topk_ids.long()
     if expert_map is not None:
         ids = torch.where(ids >= 0, expert_map.long()[ids.clamp(min=0)], -1)
@@ -69,40 +117,41 @@ def experts(
         tokens, slots = torch.where(ids == expert)
         router = topk_weights[tokens, slots].double()[:, None]
         rows = x[tokens].double() * router if weight_on_input else x[tokens].double()
-        gate_up, down = w.matrices(expert)
-        h = _activate(linear(rows, gate_up, None if w.w13_bias is None else w.w13_bias[expert]), w)
-        partials = linear(h, down, None if w.w2_bias is None else w.w2_bias[expert])
+        partials = weights.through(expert, rows)
         y.index_add_(0, tokens, partials if weight_on_input else partials * router)
     return y
 
 
-def shared_expert(x: Tensor, gate_up: Matrix | Tensor, down: Matrix | Tensor, gate: Matrix | Tensor | None) -> Tensor:
+def shared_expert(x: Tensor, gate_up: DenseWeights, down: DenseWeights, gate: DenseWeights | None) -> Tensor:
     """Return what a shared expert adds to the routed ones' output, as fp64."""
     gates, ups = linear(x, gate_up).chunk(2, dim=1)
     return linear(_plain("silu", gates) * ups, down) * (1 if gate is None else linear(x, gate).sigmoid())
 
 
-def _activate(projected: Tensor, w: Weights) -> Tensor:
-    name = w.activation.replace("gelu_pytorch_tanh", "gelu_tanh")
-    if name.endswith("_no_mul"):
-        return _plain(name.removesuffix("_no_mul"), projected)
-    gate, up = (projected[:, 0::2], projected[:, 1::2]) if name == "swigluoai" else projected.chunk(2, dim=1)
-
-    if name == "situ":
-        assert w.alpha is not None
-        if w.beta is not None and w.beta > 0:
-            up = w.beta * torch.tanh(up / w.beta)
-        return w.alpha * torch.tanh(gate / w.alpha) * torch.sigmoid(gate) * up
-    limit = w.limit or (7.0 if name in ("swigluoai", "swiglustep") else math.inf)
+def _gated(
+    gate: Tensor,
+    up: Tensor,
+    *,
+    activation: str,
+    limit: float | None = None,
+    alpha: float | None = None,
+    beta: float | None = None,
+) -> Tensor:
+    if activation == "situ":
+        assert alpha is not None
+        if beta is not None and beta > 0:
+            up = beta * torch.tanh(up / beta)
+        return alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate) * up
+    limit = limit or (7.0 if activation in ("swigluoai", "swiglustep") else math.inf)
     up = up.clamp(-limit, limit)
-    if name == "swiglustep":
+    if activation == "swiglustep":
         return _plain("silu", gate).clamp(max=limit) * up
     gate = gate.clamp(max=limit)
-    if name.startswith("swigluoai"):
-        alpha, beta = (1.702, 1.0) if name == "swigluoai" else (1.0, 0.0)
-        alpha, beta = alpha if w.alpha is None else w.alpha, beta if w.beta is None else w.beta
+    if activation.startswith("swigluoai"):
+        usual_alpha, usual_beta = (1.702, 1.0) if activation == "swigluoai" else (1.0, 0.0)
+        alpha, beta = usual_alpha if alpha is None else alpha, usual_beta if beta is None else beta
         return gate * torch.sigmoid(alpha * gate) * (up + beta)
-    return _plain(name, gate) * up
+    return _plain(activation, gate) * up
 
 
 def _plain(name: str, gate: Tensor) -> Tensor:

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..weights.formats import BLOCK_ROWS, FORMATS, Format
-from ..weights.shapes import ceil_div
+from ..weights.activation import Activation
+from ..weights.blocks import Blocks
+from ..weights.formats import BLOCK_ROWS, FORMATS, Format, block_format
+from ..weights.shapes import Part, ceil_div, round_up
+from .blocks import random_blocks
 from .matrices import Matrix
-from .moe import Weights
+from .moe import Stacks, Weights
 
 _UNQUANTISED = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -92,6 +95,49 @@ def matrix(
         drawn = _draw((1, 1, outputs, inputs), FORMATS[format], generator, group=group, zeros=zeros, dtype=dtype)[0]
         return dataclasses.replace(drawn, global_scale=None if drawn.global_scale is None else drawn.global_scale[0])
     return _normal((outputs, inputs), format, generator)
+
+
+def blocks(format: str, shape: tuple[int, ...], *, device: torch.device | str = "cpu", seed: int = 0) -> Blocks:
+    """Return whole rows of one of GGUF's types, for weights [..., rows, inputs]."""
+    return Blocks(format, random_blocks(format, shape, torch.Generator(device).manual_seed(seed)))
+
+
+def part(of: Part, *stacked: int, device: torch.device | str = "cpu", seed: int = 0) -> Blocks | Tensor:
+    """Return one matrix of a GGUF file, or a stack of so many."""
+    if of.format in _UNQUANTISED:
+        return _normal((*stacked, of.rows, of.depth), of.format, torch.Generator(device).manual_seed(seed))
+    width = round_up(max(kept.stop for kept in of.inputs), block_format(of.format).block)
+    whole = blocks(of.format, (*stacked, of.rows, width), device=device, seed=seed)
+    return dataclasses.replace(whole, inputs=of.inputs)
+
+
+def stacks(
+    experts: int,
+    gate: Part,
+    up: Part,
+    down: Part,
+    activation: Activation,
+    biases: tuple[bool, bool] = (False, False),
+    *,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Stacks:
+    """Return a GGUF file's layer of experts. `biases` is for gate and up, then for down."""
+    generator = torch.Generator(device).manual_seed(4 * seed)
+
+    def bias(of: Part, wanted: bool) -> Tensor | None:
+        drawn = torch.empty(experts, of.rows, dtype=torch.float32, device=device)
+        return drawn.normal_(0, 0.5, generator=generator) if wanted else None
+
+    return Stacks(
+        gate=part(gate, experts, device=device, seed=4 * seed + 1),
+        up=part(up, experts, device=device, seed=4 * seed + 2),
+        down=part(down, experts, device=device, seed=4 * seed + 3),
+        activation=activation,
+        gate_bias=bias(gate, biases[0]),
+        up_bias=bias(up, biases[0]),
+        down_bias=bias(down, biases[1]),
+    )
 
 
 def _normal(shape: tuple[int, ...], format: str, generator: torch.Generator) -> Tensor:

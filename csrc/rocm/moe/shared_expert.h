@@ -10,8 +10,8 @@
 
 CONSTEXPR int shared_row(int intermediate) { return 2 * intermediate + 4; }
 
-// `GateProduct` is for the one column under the sigmoid, or Absent. It and each of the `Panels` of gate and up have the
-// launch's waves.
+// `GateProduct` is for the one column under the sigmoid, or Absent. It and each of the `Panels` of gate and up have at
+// most the launch's waves, and any others leave at once.
 template <class GateProduct, int INTERMEDIATE, class... Panels>
 struct SharedGateUp {
     static constexpr bool GATED = !SAME<GateProduct, Absent>;
@@ -39,11 +39,12 @@ struct SharedGateUp {
             with_panel_of<Panels...>(job, [&](auto panel, u32 block) {
                 using Panel = decltype(panel);
                 using Product = typename Panel::Product;
-                project(Product{}, typename Product::Matrix(weights + Panel::AT), block * Product::COLUMNS,
-                        StoreProjected<Panel::OUTPUTS>{projected + Panel::FIRST_OUTPUT});
+                if (wave_id() < Product::WAVES)
+                    project(Product{}, typename Product::Matrix(weights + Panel::AT), block * Product::COLUMNS,
+                            StoreProjected<Panel::OUTPUTS>{projected + Panel::FIRST_OUTPUT});
             });
         if constexpr (GATED)
-            if (job == COLUMN_JOBS)
+            if (job == COLUMN_JOBS && wave_id() < GateProduct::WAVES)
                 project(GateProduct{}, typename GateProduct::Matrix(gate), 0,
                         StoreProjected<1>{projected + 2 * INTERMEDIATE});
     }

@@ -1,4 +1,4 @@
-"""A dense layer, on a sample of its own weights' rows: random ones of an lm_head's size would not fit beside it."""
+"""A dense layer or an embedding, on a sample of its own weights' rows: a random lm_head would not fit beside it."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -16,11 +16,11 @@ from ...core.family import Case, Result
 from ...core.plan import Plan
 from ...core.tiles import PREPARE_WAVES, WORKGROUP_COLUMNS, Grouped
 from ...reference import synthetic
-from ...weights import layout
+from ...weights import block_layout, layout
 from ...weights.formats import FORMATS, Dtype
-from ...weights.shapes import STRIP, DenseShape, Panel, ceil_div, dense_shape, round_up
-from .op import Dense, bind, pack_dense
-from .plan import Variant, linear_variants, plan_linear_variant
+from ...weights.shapes import STRIP, DenseShape, Panel, Part, ceil_div, dense_shape, round_up
+from .op import Dense, bind, embed, pack_dense
+from .plan import Variant, linear_variants, plan_embed, plan_linear_variant
 from .tiles import LinearCall, Slabs
 
 _STRIPS = 17  # Spread evenly from the first to the last.
@@ -56,7 +56,7 @@ class LinearCase:
 
     def run(self, variants: Mapping[Variant, Plan], device: torch.device) -> Iterator[Result]:
         shape, dtype = self.shape, TORCH_TYPES[self.call.dtype]
-        dense = self.weights or pack_dense(random_matrix(shape).to(device))
+        dense = self.weights or pack_dense(random_matrix(shape), device)
         is_cut_short = device.type == "cpu" and len(shape.panels) == 1
         computed = min(shape.outputs, _EMULATED_COLUMNS) if is_cut_short else shape.outputs
         samples = [_sample(dense, panel, min(computed, panel.outputs)) for panel in shape.panels]
@@ -111,10 +111,41 @@ class LinearCase:
         )
 
 
-def random_matrix(shape: DenseShape) -> reference.Matrix | Tensor:
+@dataclass(frozen=True)
+class EmbedCase:
+    shape: DenseShape
+    dtype: Dtype
+    weights: Dense | None = field(default=None, compare=False)
+    """The layer's own. None: random ones."""
+
+    @staticmethod
+    def of(dense: Dense, dtype: torch.dtype) -> "EmbedCase":
+        return EmbedCase(dense.shape, TYPE_NAMES[dtype], dense)
+
+    def variants(self, target: Target) -> dict[Dtype, Plan]:
+        return {self.dtype: plan_embed(self.shape, 1, self.dtype)}
+
+    def run(self, variants: Mapping[Dtype, Plan], device: torch.device) -> Iterator[Result]:
+        shape, dtype = self.shape, TORCH_TYPES[self.dtype]
+        dense = self.weights or pack_dense(random_matrix(shape), device)
+        rows, weights = _sample(dense, shape.panels[0], shape.outputs)
+        ids = torch.cat([rows, rows.new_tensor([-1, shape.outputs])])
+        expected = torch.nn.functional.pad(weights, (0, 0, 0, 2))
+        yield Result(
+            what=f"an embedding of {shape.outputs} x {shape.inputs} in {shape.formats}",
+            found=embed(ids.to(device), dense, dtype),
+            expected=expected.to(dtype).double(),  # An unused token's row can be so small that it rounds badly.
+            allowed=reference.tolerance(dtype),
+        )
+
+
+def random_matrix(shape: DenseShape) -> reference.DenseWeights:
     """Return seeded weights of this shape, on the CPU."""
-    of = shape.matrix
-    return synthetic.matrix(shape.outputs, shape.inputs, format=of.format, group=of.group, zeros=of.has_zeros)
+    of = shape.panels[0].matrix
+    if len(shape.panels) == 1 and not of.in_blocks:
+        return synthetic.matrix(shape.outputs, shape.inputs, format=of.format, group=of.group, zeros=of.has_zeros)
+    parts = (Part.like(panel.matrix, panel.outputs, shape.inputs) for panel in shape.panels)
+    return [synthetic.part(part, seed=seed) for seed, part in enumerate(parts)]
 
 
 def _rows(variant: Variant) -> int:
@@ -133,15 +164,17 @@ def _sample(dense: Dense, panel: Panel, outputs: int) -> tuple[Tensor, Tensor]:
     strips = torch.linspace(0, ceil_div(outputs, STRIP) - 1, _STRIPS, dtype=torch.float64, device="cpu").long().unique()
     rows = (strips[:, None] * STRIP + torch.arange(STRIP, device="cpu")).flatten()
     rows = rows[rows < outputs]
-    if panel.matrix.is_packed:
-        packed, matrix = layout.some_strips(data, panel.matrix, strips.to(data.device))
+    if not panel.matrix.is_packed:
+        stored = data.view(TORCH_TYPES[cast(Dtype, panel.matrix.format)]).view(-1, inputs)
+        return panel.first_output + rows, stored[rows.to(data.device)].cpu().double()
+    packed, matrix = layout.some_strips(data, panel.matrix, strips.to(data.device))
+    if matrix.in_blocks:
+        weights, _ = block_layout.unpack(packed.cpu()[None], matrix)
+    else:
         codes, scales, zeros, *_ = layout.unpack(packed.cpu()[None], matrix)
         codes = codes.view(torch.float8_e4m3fn) if matrix.format == "fp8" else codes
-        weights = reference.dequantize(codes, scales, zeros, matrix.group, matrix.format)[0, : len(rows), :inputs]
-    else:
-        stored = data.view(TORCH_TYPES[cast(Dtype, panel.matrix.format)]).view(-1, inputs)
-        weights = stored[rows.to(data.device)].cpu().double()
-    return panel.first_output + rows, weights
+        weights = reference.dequantize(codes, scales, zeros, matrix.group, matrix.format)
+    return panel.first_output + rows, weights[0, : len(rows), :inputs].double()
 
 
 def _first_columns(plan: Plan, blocks: int, of: int) -> Plan:

@@ -1,6 +1,7 @@
-"""`linear`: a dense layer, and its weights in the form that the kernels read."""
+"""`linear` and `embed`: a dense layer, and its weights in the form that the kernels read."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -8,11 +9,12 @@ from torch import Tensor
 from ... import reference, settings
 from ...core.checks import FLOATS, HALVES, TYPE_NAMES, check_in_place, check_tensor
 from ...core.execute import NAMESPACE, Bindings, execute, with_aligned_rows
-from ...core.packing import Quantised, code_types, group_of
+from ...core.packing import Quantised, code_types, group_of, pack_blocks, part_of
 from ...runtime import device_for
 from ...weights import formats, limits
-from ...weights.shapes import DenseShape, dense_shape
-from .plan import plan_linear, rows_per_pass
+from ...weights.blocks import Blocks
+from ...weights.shapes import DenseShape, dense_shape, in_panels, shape_of_parts
+from .plan import plan_embed, plan_linear, rows_per_pass
 from .tiles import LinearCall
 
 
@@ -67,9 +69,43 @@ def in_place(weight: Tensor) -> Dense:
     return Dense(weight, dense_shape(outputs, inputs, format).to_text())
 
 
-def pack_dense(weights: reference.Matrix | Tensor) -> Dense:
-    """Pack weights that are given as the reference takes them."""
-    return in_place(weights) if isinstance(weights, Tensor) else pack_linear(**weights.arguments())
+@torch.no_grad()
+def pack_parts(parts: Sequence[Blocks | Tensor], device: torch.device | str) -> Dense:
+    """Pack a GGUF file's matrices [rows, inputs] side by side, from wherever they are. 16-bit ones keep their type."""
+    if any(len(part.shape) != 2 for part in parts):
+        raise ValueError(f"each part must be [rows, inputs], but they are {[list(part.shape) for part in parts]}")
+    described = [part_of(part) for part in parts]
+    shape = shape_of_parts(described)
+    data = torch.zeros(shape.nbytes, dtype=torch.uint8, device=device)
+    for panel, run in zip(shape.panels, in_panels(described), strict=True):
+        out, own = data[panel.at : panel.end], [parts[index] for index in run]
+        if blocks := [part for part in own if isinstance(part, Blocks)]:
+            name = f"the weights of outputs {panel.first_output:,} to {panel.first_output + panel.outputs - 1:,}"
+            pack_blocks(name, [_one_stack(blocks)], panel.matrix, out=out[None])
+            continue
+        plain = [part for part in own if isinstance(part, Tensor)]
+        rows = out.view(plain[0].dtype).view(-1, shape.inputs)
+        for to, part in zip(rows.split([len(part) for part in plain]), plain, strict=True):
+            to.copy_(part)
+        if not shape.is_packed:
+            return in_place(rows)
+    return Dense(data, shape.to_text())
+
+
+def _one_stack(parts: Sequence[Blocks]) -> Blocks:
+    """Join the rows of parts that keep the same inputs."""
+    width = min(part.data.shape[1] for part in parts)
+    data = torch.cat([part.data[:, :width] for part in parts]) if len(parts) > 1 else parts[0].data
+    return replace(parts[0], data=data[None])
+
+
+def pack_dense(weights: reference.DenseWeights, device: torch.device | str | None = None) -> Dense:
+    """Pack weights that are given as the reference takes them, on `device` or where they are."""
+    if isinstance(weights, Tensor | reference.Matrix):
+        moved = weights.to(device) if device else weights
+        return in_place(moved) if isinstance(moved, Tensor) else pack_linear(**moved.arguments())
+    parts = [weights] if isinstance(weights, Blocks) else weights
+    return pack_parts(parts, device or parts[0].data.device)
 
 
 def linear(
@@ -151,3 +187,37 @@ def _linear(
 @_linear.register_fake
 def _(x: Tensor, data: Tensor, bias: Tensor | None, shape_text: str, fp32_output: bool, *_: object) -> Tensor:
     return _output(x, data, bias, DenseShape.from_text(shape_text), fp32_output)
+
+
+def embed(ids: Tensor, dense: Dense, dtype: torch.dtype) -> Tensor:
+    """Return the rows `ids` of a matrix in GGUF's blocks or in 16 bits, as [*ids.shape, inputs], rounded once.
+
+    An id that is out of range gives zeros, so a card that holds some rows of a vocabulary needs no mask.
+    """
+    return _embed(ids, dense.data, dense.shape_text, dtype)
+
+
+def _embedded(ids: Tensor, data: Tensor, shape: DenseShape, dtype: torch.dtype) -> Tensor:
+    if shape.matrix.is_packed and not shape.matrix.in_blocks:
+        raise ValueError(f"an embedding must be in one of GGUF's types or in 16 bits, not in {shape.formats}")
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, not {dtype}")
+    check_weights("the weights", data, shape, data.device)
+    check_tensor("ids", ids, [torch.int32, torch.int64], ["tokens"] * ids.dim(), data.device)
+    return data.new_empty(*ids.shape, shape.inputs, dtype=dtype)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::embed", mutates_args=())
+def _embed(ids: Tensor, data: Tensor, shape_text: str, dtype: torch.dtype) -> Tensor:
+    shape = DenseShape.from_text(shape_text)
+    y = _embedded(ids, data, shape, dtype)
+    check_in_place("the weights", data)
+    if ids.numel():
+        bindings = {"ids": ids.contiguous(), "id_words": ids.element_size() // 4, "weights": data, "y": y}
+        execute(plan_embed(shape, ids.numel(), TYPE_NAMES[dtype]), data.device, bindings)
+    return y
+
+
+@_embed.register_fake
+def _(ids: Tensor, data: Tensor, shape_text: str, dtype: torch.dtype) -> Tensor:
+    return _embedded(ids, data, DenseShape.from_text(shape_text), dtype)

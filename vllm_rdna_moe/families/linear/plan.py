@@ -7,22 +7,26 @@ from collections import defaultdict
 from ...cards import Target
 from ...core.plan import (
     ABSENT,
+    WAVE,
     Arguments,
     Launch,
     Plan,
     element,
     first_sizes,
     headers_of,
+    layout_of,
     member,
     named,
 )
 from ...core.tiles import ENCODED, ENCODER, PREPARE_WAVES, Grouped
 from ...toolchain.kernel import fields, template
+from ...weights.formats import RUN, Dtype
 from ...weights.shapes import STRIP, DenseShape, Panel, ceil_div, round_up
 from .tiles import GEMV_ROWS, LinearCall, Slabs, choose_linear
 
 Variant = tuple[Slabs | Grouped, ...]
 """The path and the tile of each panel."""
+_EMBED_WAVES = 2  # A lane takes a run of a row, so these take 2,048 inputs.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -154,3 +158,17 @@ def _on_gemv(shape: DenseShape, call: LinearCall, tiles: dict[Panel, Slabs]) -> 
     if parts == 1:
         return Plan((launch,), {})
     return Plan((launch,), {"parts": parts * call.rows * shape.outputs * 4}, counters=slabs * blocks)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_embed(shape: DenseShape, tokens: int, dtype: Dtype) -> Plan:
+    """Return the launch that unpacks the rows "ids", of which there is at least one."""
+    launch = Launch.of(
+        "linear/embed.h",
+        template("Embed", layout_of(shape.matrix), element(dtype), shape.outputs, shape.inputs),
+        _EMBED_WAVES,
+        (tokens, ceil_div(shape.inputs, _EMBED_WAVES * WAVE * RUN)),
+        named("ids", "weights", "y", "id_words"),
+        *headers_of(shape.matrix),
+    )
+    return Plan((launch,), {})

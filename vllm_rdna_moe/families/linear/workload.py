@@ -11,12 +11,13 @@ from torch import Tensor
 from ... import reference
 from ...cards import Generation, Target
 from ...core.checks import dtype_name
-from ...core.family import Arm, Legend, Round, Work, Workload, copy_count, some_of
+from ...core.family import GGUF_TYPES, Arm, Legend, Round, Work, Workload, copy_count, some_of
 from ...core.plan import Plan
 from ...reference import synthetic
 from ...weights import limits
-from ...weights.formats import BLOCK_ROWS, FORMATS, UNQUANTISED
-from ...weights.shapes import dense_shape
+from ...weights.blocks import Blocks
+from ...weights.formats import BLOCK_FORMATS, BLOCK_ROWS, FORMATS, UNQUANTISED
+from ...weights.shapes import DenseShape, Part, dense_shape, shape_of_parts
 from .op import linear, pack_dense
 from .plan import plan_linear
 from .tiles import LinearCall
@@ -43,8 +44,14 @@ class Storage:
             raise ValueError(f"the group must be a multiple of 32, or -1 for one scale a row, not {group}")
         return Storage(format, fixed or group or 128, zero_points)
 
+    @property
+    def gguf_type(self) -> str | None:
+        return GGUF_TYPES.get(self.format)
+
     def nbytes(self, outputs: int, inputs: int) -> int:
         """Count the codes, scales and zero points. An integer format's scales have 16 bits."""
+        if self.gguf_type:
+            return Part.whole(self.gguf_type, outputs, inputs).file_bytes
         if self.format in UNQUANTISED:
             return 2 * outputs * inputs
         stored, per_row = FORMATS[self.format], self.group == -1
@@ -54,6 +61,8 @@ class Storage:
         return (outputs * inputs * stored.bits + rows * groups * scale_bits) // 8
 
     def __str__(self) -> str:
+        if self.gguf_type:
+            return f"GGUF's {self.gguf_type.upper()}"
         if self.format in UNQUANTISED:
             return f"{self.format} weights"
         words = [] if self.format == "int4" else [self.format]
@@ -81,6 +90,7 @@ class Linear(Workload):
         "valu_per_weight": (".2f", "vector instructions x 32 lanes / weights of the matrix"),
         "valu_per_touched_weight": None,
         "weight_reads": (".3f", "weight bytes loaded / checkpoint bytes of the matrix"),
+        "weight_memory": (".3f", "its bytes on the card / in the checkpoint"),
     }
 
     @classmethod
@@ -92,9 +102,12 @@ class Linear(Workload):
         zero_points: bool = False,
         dtype: str | None = None,
     ) -> "Linear":
-        (outputs, inputs), group = shape, Storage.of(format, group, zero_points).group
+        (outputs, inputs), storage = shape, Storage.of(format, group, zero_points)
+        group, gguf_type = storage.group, storage.gguf_type
         try:
-            limits.check_linear(outputs, inputs, format, group)
+            limits.check_linear(outputs, inputs, gguf_type or format, group, in_blocks=bool(gguf_type))
+            if gguf_type and inputs % (block := BLOCK_FORMATS[gguf_type].block):
+                raise ValueError(f"it has {inputs:,} inputs, and a row of {format} has a multiple of {block}")
         except ValueError as error:
             raise ValueError(f"--shape {outputs},{inputs}: {error}") from None
         dtype = dtype or ("bfloat16" if format == "bf16" else "float16")
@@ -103,6 +116,17 @@ class Linear(Workload):
     @property
     def storage(self) -> Storage:
         return Storage(self.format, self.group, self.zero_points)
+
+    @property
+    def gguf_part(self) -> Part | None:
+        gguf_type = self.storage.gguf_type
+        return Part.whole(gguf_type, self.outputs, self.inputs) if gguf_type else None
+
+    @property
+    def dense_shape(self) -> DenseShape:
+        if part := self.gguf_part:
+            return shape_of_parts([part])
+        return dense_shape(self.outputs, self.inputs, self.format, self.group, self.zero_points)
 
     @property
     def name(self) -> str:
@@ -115,20 +139,37 @@ class Linear(Workload):
     def peers(self, generation: Generation) -> Sequence[str]:
         if self.format in UNQUANTISED:
             return ("torch",)
+        if self.gguf_part:  # Each says why it cannot run.
+            return ("triton", "marlin") if generation == "nvidia" else ("triton",)
         if not FORMATS[self.format].is_integer:
             return ("marlin",) if generation == "nvidia" else ()
         return ("triton", "exllama", "marlin", "machete") if generation == "nvidia" else ("triton", "exllama")
 
     def plans(self, tokens: int, routing: str, arm: Arm, target: Target) -> list[Plan]:
-        shape = dense_shape(self.outputs, self.inputs, self.format, self.group, self.zero_points)
-        plan = plan_linear(shape, LinearCall(tokens, dtype_name(self.dtype), always_ours=True), target)
+        plan = plan_linear(self.dense_shape, LinearCall(tokens, dtype_name(self.dtype), always_ours=True), target)
         return [plan] if plan else []
 
     def copies(self, where: torch.device, pool_bytes: int) -> "Copies":
         return Copies(self, where, pool_bytes)
 
+    def weights(self, where: torch.device) -> reference.Matrix | Blocks | Tensor:
+        if part := self.gguf_part:
+            return synthetic.part(part, device=where)
+        return synthetic.matrix(
+            outputs=self.outputs,
+            inputs=self.inputs,
+            format=self.format,
+            group=self.group,
+            zeros=self.zero_points,
+            dtype=getattr(torch, self.dtype),
+            device=where,
+        )
+
     def own_figures(self, common: Mapping[str, Any], calls: Round, arm: Arm) -> dict[str, Any]:
-        return {"valu_per_weight": common["valu_per_touched_weight"]}
+        return {
+            "valu_per_weight": common["valu_per_touched_weight"],
+            "weight_memory": self.dense_shape.nbytes / calls.work.weight_bytes,
+        }
 
 
 @dataclass(frozen=True)
@@ -140,15 +181,7 @@ class Call:
 class Copies:
     def __init__(self, layer: Linear, where: torch.device, pool_bytes: int) -> None:
         self.layer, self.dtype, self._where = layer, getattr(torch, layer.dtype), where
-        self.weights = synthetic.matrix(
-            outputs=layer.outputs,
-            inputs=layer.inputs,
-            format=layer.format,
-            group=layer.group,
-            zeros=layer.zero_points,
-            dtype=self.dtype,
-            device=where,
-        )
+        self.weights = layer.weights(where)
         self._nbytes = layer.storage.nbytes(layer.outputs, layer.inputs)
         self.count = copy_count(pool_bytes, 2 * self._nbytes)  # A round reads every copy whole, so half the pool does.
         dense = pack_dense(self.weights)

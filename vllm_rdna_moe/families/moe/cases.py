@@ -17,14 +17,14 @@ from ...reference import synthetic
 from ...settings import Settings
 from ...weights.activation import activation
 from ...weights.formats import FORMATS, UNQUANTISED, Dtype
-from ...weights.shapes import LayerShape, ceil_div, dense_shape, layer_shape
+from ...weights.shapes import LayerShape, Part, ceil_div, dense_shape, layer_shape, shape_of_stacks
 from ..linear.cases import random_matrix
 from ..linear.op import pack_dense
 from .cache import ExpertCache, HostExperts
 from .cache_plan import Fetch, plan_cached_variant, plan_stream
 from .decode import plan_route
 from .op import Experts, Scores, SharedExpert, bind, bind_chosen, call_of, route
-from .packing import PackedExperts, pack_experts
+from .packing import PackedExperts, pack_layer
 from .plan import plan_variant, variants
 from .problem import Block, Call, Mode, Router, Shared
 from .tiles import Decode, Variant
@@ -35,6 +35,7 @@ _DECODE_TOKENS = 2
 _ROUTED_TOKENS = 5
 _LOCAL_IDS = (1, 0, 1, 1, -1, 1, 1)
 _ROUTER_TOLERANCE = 1e-5  # Its weights are fp32.
+Weights = reference.Weights | reference.Stacks
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,18 @@ class ExpertsCase:
     def tolerance(self, variant: Variant) -> float:
         return reference.tolerance(TORCH_TYPES[self.call.dtype], self.mode.fp32_accum, variant.int8)
 
-    def random_layer(self, tokens: int, device: torch.device) -> tuple[reference.Weights, PackedExperts, Tensor]:
+    def random_layer(self, tokens: int, device: torch.device) -> tuple[Weights, PackedExperts, Tensor]:
         """Return weights on the CPU, the same packed on the device, and an input there."""
+        shape, parts = self.shape, _gguf_parts(self.shape)
+        weights: Weights
+        if parts:
+            weights = synthetic.stacks(_EXPERTS, *parts, shape.activation, shape.biases)
+        else:
+            weights = self._random_weights(device)
+        x = synthetic.activations(tokens, shape.hidden, TORCH_TYPES[self.call.dtype], device=device)
+        return weights.to("cpu"), pack_layer(weights, device), x
+
+    def _random_weights(self, device: torch.device) -> reference.Weights:
         shape, dtype = self.shape, TORCH_TYPES[self.call.dtype]
         full = synthetic.weights(
             experts=_EXPERTS,
@@ -120,15 +131,13 @@ class ExpertsCase:
             dtype=dtype,
             device=device,
         )
-        weights = dataclasses.replace(
+        return dataclasses.replace(
             full,
             w13_zeros=full.w13_zeros if shape.gate_up.has_zeros else None,
             w2_zeros=full.w2_zeros if shape.down.has_zeros else None,
             w13_bias=full.w13_bias if shape.gate_up.has_bias else None,
             w2_bias=full.w2_bias if shape.down.has_bias else None,
         )
-        x = synthetic.activations(tokens, shape.hidden, dtype, device=device)
-        return weights.to("cpu"), pack_experts(**weights.arguments()), x
 
     def _tokens(self, variant: Variant | None) -> int:
         return _DECODE_TOKENS if isinstance(variant, Decode) else ceil_div(_PAIRS, self.call.top_k)
@@ -199,7 +208,7 @@ class BlockCase:
             gate_up, down = random_matrix(shared.gate_up), random_matrix(shared.down)
             gate = random_matrix(shared.gate) if shared.gate else None
             expected += reference.shared_expert(x.cpu(), gate_up, down, gate)
-            on_device = (pack_dense(part.to(device)) for part in (gate_up, down, gate) if part is not None)
+            on_device = (pack_dense(part, device) for part in (gate_up, down, gate) if part is not None)
             bindings = {**bindings, **SharedExpert(*on_device).bind()}
 
         for variant, plan in variants.items():
@@ -207,6 +216,15 @@ class BlockCase:
             execute(plan, device, {**self.experts.bind(x, packed, expert_map.to(device), y), **bindings})
             allowed = self.experts.tolerance(variant)
             yield Result(what=f"the MoE block in {variant}", found=y, expected=expected, allowed=allowed)
+
+
+def _gguf_parts(shape: LayerShape) -> tuple[Part, Part, Part] | None:
+    """Return a gate, an up and a down of which `pack_stacks` makes this shape, if there are any."""
+    if not shape.activation.gated or any(each.is_packed and not each.in_blocks for each in (shape.gate_up, shape.down)):
+        return None
+    gate, up = (Part.like(shape.gate_up, shape.intermediate, shape.hidden, odd=odd) for odd in (False, True))
+    down = Part.like(shape.down, shape.hidden, shape.intermediate)
+    return (gate, up, down) if shape_of_stacks(gate, up, down, shape.activation, shape.biases) == shape else None
 
 
 def _local_ids(count: int) -> Tensor:

@@ -1,18 +1,18 @@
 """The two launches of an expert layer at decode, and the router and the shared expert that can be fused into them."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
 from ...core.plan import ABSENT, Arguments, Launch, Plan, activation_of, element, headers_of, member, named
 from ...core.tiles import Gemv, column_set, even_share, needs_fp32, segment_for
 from ...toolchain.kernel import fields, template
-from ...weights.shapes import LayerShape, Matrix, ceil_div
+from ...weights.shapes import LayerShape, Matrix, ceil_div, round_up
 from ..linear.plan import panel_of
 from .problem import ROUTING, Block, Call, Mode, Shared
 from .tiles import Decode
 
 _SHARED_WAVES = 4  # At most, in a workgroup of the second launch.
+_BLOCKS_SEGMENT = 128  # A segment of GGUF's blocks is a multiple of this. One of 16-bit experts need not be.
 
 
 class _FusedPart(NamedTuple):
@@ -109,7 +109,13 @@ def _shared_gate_up(shared: Shared, variant: Decode) -> _FusedPart:
 
     def like_routed(matrix: Matrix, column_sets: int) -> Gemv:
         in_fp32 = needs_fp32(matrix, variant.dot_flushes_subnormals) or routed.encoding == "ActFp32"
-        return dataclasses.replace(routed, encoding="ActFp32" if in_fp32 else "ActFp16", column_sets=column_sets)
+        segment = round_up(routed.segment, _BLOCKS_SEGMENT) if matrix.in_blocks else routed.segment
+        return Gemv(
+            encoding="ActFp32" if in_fp32 else "ActFp16",
+            column_sets=column_sets,
+            segment=segment,
+            k_waves=min(routed.k_waves, ceil_div(matrix.depth, segment)),
+        )
 
     # With these columns a panel needs no more registers than the routed experts do.
     tiles = {

@@ -1,19 +1,21 @@
 """From a checkpoint's tensors to the form that the kernels read."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from ... import reference
 from ...core.checks import FLOATS, TORCH_TYPES, check_tensor, require_tensors
-from ...core.packing import Quantised, code_types, group_of, require_finite
+from ...core.packing import Quantised, code_types, group_of, pack_blocks, part_of, require_finite
 from ...weights import formats, limits, quantising
 from ...weights.activation import Activation
 from ...weights.activation import activation as settle_activation
-from ...weights.shapes import LayerShape, Matrix, layer_shape
+from ...weights.blocks import Blocks
+from ...weights.shapes import LayerShape, Matrix, layer_shape, shape_of_stacks
 
 ROUNDED_GROUPS = {"int8": quantising.INT8_GROUP, "int4": quantising.INT4_GROUP}
 _WEIGHTS_AT_ONCE = 2**24
@@ -178,6 +180,69 @@ def pack_rounded(w13: Tensor, w2: Tensor, format: Literal["int8", "int4"], **res
     first, first_scales = (part.unflatten(0, w13.shape[:2]) for part in rounded(w13.flatten(0, 1)))
     second, second_scales = (part.unflatten(0, w2.shape[:2]) for part in rounded(w2.flatten(0, 1)))
     return pack_experts(first, first_scales, second, second_scales, group, format=format, **rest)
+
+
+def pack_stacks(
+    gate: Blocks | Tensor,
+    up: Blocks | Tensor,
+    down: Blocks | Tensor,
+    activation: Activation,
+    device: torch.device | str,
+    *,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> PackedExperts:
+    """Pack a GGUF file's experts onto `device`, a few at a time, from wherever they are.
+
+    Each stack is [experts, rows, inputs] in its own type, and each bias is [experts, rows].
+    """
+    stacks = {"gate": (gate, gate_bias), "up": (up, up_bias), "down": (down, down_bias)}
+    experts = down.shape[0]
+    limits.check_range("the number of experts", experts, 1, limits.MAX_EXPERTS)
+    for name, (stack, bias) in stacks.items():
+        if len(stack.shape) != 3 or stack.shape[0] != experts:
+            raise ValueError(f"{name} must have shape [{experts}, rows, inputs], not {list(stack.shape)}")
+        if bias is not None:
+            check_tensor(f"{name}_bias", bias, FLOATS, stack.shape[:2], bias.device)
+            require_finite(f"{name}_bias", bias)
+    if (gate_bias is None) != (up_bias is None):
+        raise ValueError("gate and up must both have a bias, or neither")
+    w13_bias = None if gate_bias is None or up_bias is None else torch.stack([gate_bias, up_bias], dim=2).flatten(1)
+    biases = (w13_bias is not None, down_bias is not None)
+    shape = shape_of_stacks(part_of(gate), part_of(up), part_of(down), activation, biases)
+
+    def packed(name: str, parts: Sequence[Blocks | Tensor], bias: Tensor | None, matrix: Matrix) -> Tensor:
+        out = torch.empty(experts, matrix.nbytes, dtype=torch.uint8, device=device)
+        if blocks := [part for part in parts if isinstance(part, Blocks)]:
+            return pack_blocks(name, blocks, matrix, bias, out)
+        return _copy_16_bits([part for part in parts if isinstance(part, Tensor)], matrix, bias, out)
+
+    w13 = packed("the experts' gate and up", [gate, up], w13_bias, shape.gate_up)
+    return PackedExperts(w13, packed("the experts' down", [down], down_bias, shape.down), shape.to_text())
+
+
+def pack_layer(weights: reference.Weights | reference.Stacks, device: torch.device | str) -> PackedExperts:
+    """Pack weights that are given as the reference takes them."""
+    if isinstance(weights, reference.Stacks):
+        return pack_stacks(**weights.arguments(), device=device)
+    return pack_experts(**weights.to(device).arguments())
+
+
+@torch.no_grad()
+def _copy_16_bits(parts: Sequence[Tensor], matrix: Matrix, bias: Tensor | None, out: Tensor) -> Tensor:
+    """Fill each expert's row of `out` with its padded weights, in which the parts' rows alternate, and its terms."""
+    weights = out[:, : matrix.scales_at].view(parts[0].dtype).unflatten(1, (matrix.columns, matrix.depth)).zero_()
+    _, rows, depth = parts[0].shape
+    at_once = max(1, _WEIGHTS_AT_ONCE // (rows * depth))
+    for first, part in enumerate(parts):
+        own = weights[:, first :: len(parts)][:, :rows, :depth]
+        for to, some in zip(own.split(at_once), part.split(at_once), strict=True):
+            to.copy_(some)
+    if bias is not None:
+        bias = torch.nn.functional.pad(bias.to(out.device), (0, matrix.columns - bias.shape[1]))
+    out[:, matrix.scales_at :] = _terms(weights, bias, matrix)
+    return out
 
 
 def _sizes(

@@ -18,21 +18,21 @@ from torch import Tensor
 from ... import reference
 from ...cards import Generation, Target
 from ...core.checks import dtype_name
-from ...core.family import ARMS, Arm, Legend, Round, Work, Workload, copy_count, some_of
+from ...core.family import ARMS, GGUF_TYPES, Arm, Legend, Round, Work, Workload, copy_count, some_of
 from ...core.plan import Plan
 from ...reference import synthetic
 from ...runtime import device_for
 from ...weights import limits
 from ...weights.activation import activation
-from ...weights.formats import FORMATS, UNQUANTISED
-from ...weights.shapes import PRESETS, DenseShape, dense_shape, layer_shape
+from ...weights.formats import BLOCK_FORMATS, FORMATS, RUN, UNQUANTISED
+from ...weights.shapes import PRESETS, DenseShape, LayerShape, Part, dense_shape, layer_shape, shape_of_stacks
 from ..linear.op import in_place, linear
 from ..linear.plan import plan_linear
 from ..linear.tiles import LinearCall
 from ..linear.workload import Storage
 from . import problem, two_gemms
 from .op import Scores, SharedExpert, decodes, moe_block, run_experts
-from .packing import PackedExperts, pack_experts
+from .packing import PackedExperts, pack_layer
 from .plan import plan
 from .problem import Mode, Router
 from .tiles import Decode, choose, tokens_per_pass
@@ -46,6 +46,8 @@ _PEERS: dict[Generation, tuple[str, ...]] = {
 _WITH_GATED_SHARED_EXPERT = ("flash-next-ep4", "qwen3.6-35b", "qwen3.5-122b")
 _LIKE_GLM = ("glm-4.7-flash",)  # Sigmoid scores with a bias and a scale, and a shared expert with no gate.
 _FEW_EXPERTS = 3
+# What llama.cpp writes where a row is no multiple of a type's block. The other codebooks become IQ4_NL.
+_FALLBACKS = {"q2_0": "q4_0", "q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,7 @@ class Experts(Workload):
     }
     report_arguments = "--model qwen3-30b --tokens 1,8,2048 --routing uniform"
     routings = ("uniform", "skewed")
+    legend: ClassVar[Legend] = {"weight_memory": (".3f", "an expert's bytes on the card / in the checkpoint")}
 
     @classmethod
     def of(
@@ -89,7 +92,7 @@ class Experts(Workload):
     ) -> "Experts":
         dtype = dtype or ("bfloat16" if format == "bf16" else "float16")
         preset, group = PRESETS[model], Storage.of(format, group, zero_points).group
-        multiple = (format in FORMATS and FORMATS[format].group) or limits.MULTIPLE
+        multiple = RUN if format in GGUF_TYPES else (format in FORMATS and FORMATS[format].group) or limits.MULTIPLE
         if tp < 1 or preset.intermediate % (multiple * tp):
             raise ValueError(
                 f"TP {tp} does not split {model}'s intermediate size of {preset.intermediate} "
@@ -125,7 +128,35 @@ class Experts(Workload):
     @property
     def description(self) -> str:
         shard = f", one rank of TP {self.tensor_parallel}" if self.tensor_parallel > 1 else ""
-        return f"{self.dtype}, {Storage(self.format, self.group, self.zero_points)}{shard}"
+        parts = self.gguf_parts
+        down = f" with down in {parts[2].format.upper()}" if parts and parts[2].format != parts[0].format else ""
+        return f"{self.dtype}, {Storage(self.format, self.group, self.zero_points)}{down}{shard}"
+
+    @property
+    def gguf_parts(self) -> tuple[Part, Part, Part] | None:
+        """An expert's gate, up and down, if the format is one of GGUF's types."""
+        if not (asked := GGUF_TYPES.get(self.format)):
+            return None
+
+        def type_for(width: int) -> str:
+            return _FALLBACKS.get(asked, "iq4_nl") if width % BLOCK_FORMATS[asked].block else asked
+
+        gate = Part.whole(type_for(self.hidden), self.intermediate, self.hidden)
+        down = Part.whole(type_for(self.intermediate * self.tensor_parallel), self.hidden, self.intermediate)
+        return gate, gate, down
+
+    @property
+    def shape(self) -> LayerShape:
+        if parts := self.gguf_parts:
+            return shape_of_stacks(*parts, activation(self.activation))
+        return layer_shape(
+            hidden=self.hidden,
+            intermediate=self.intermediate,
+            activation=activation(self.activation),
+            groups=(self.group, self.w2_group),
+            zeros=(self.zero_points, self.zero_points),
+            format=self.format,
+        )
 
     @property
     def expert_weights(self) -> int:
@@ -134,6 +165,8 @@ class Experts(Workload):
     @property
     def expert_bytes(self) -> int:
         """An expert's size in a checkpoint."""
+        if parts := self.gguf_parts:
+            return sum(part.file_bytes for part in parts)
         gate_up = Storage(self.format, self.group, self.zero_points).nbytes(2 * self.intermediate, self.hidden)
         down = Storage(self.format, self.w2_group, self.zero_points).nbytes(self.hidden, self.intermediate)
         return gate_up + down
@@ -166,18 +199,12 @@ class Experts(Workload):
             return _PEERS[generation]
         if self.format in UNQUANTISED:
             return ("triton",)
-        able = ("triton", "marlin") if self.format == "int8" else ("marlin",)
+        # With one of GGUF's types, each says why it cannot run.
+        able = ("triton", "marlin") if self.format in ("int8", *GGUF_TYPES) else ("marlin",)
         return [peer for peer in _PEERS[generation] if peer in able]
 
     def plans(self, tokens: int, routing: str, arm: Arm, target: Target) -> list[Plan]:
-        shape = layer_shape(
-            hidden=self.hidden,
-            intermediate=self.intermediate,
-            activation=activation(self.activation),
-            groups=(self.group, self.w2_group),
-            zeros=(self.zero_points, self.zero_points),
-            format=self.format,
-        )
+        shape = self.shape
         call = problem.Call(tokens, self.top_k, self.experts, self.global_experts, dtype_name(self.dtype))
         if self.gemm_ops:
             return two_gemms.plans(shape, call, self.route(tokens, routing, seed=0).topk_ids, arm, target)
@@ -203,20 +230,23 @@ class Experts(Workload):
         return Copies(self, where, pool_bytes)
 
     def own_figures(self, common: Mapping[str, Any], calls: Round, arm: Arm) -> dict[str, Any]:
-        routed = calls.calls[0].routed
+        routed, shape = calls.calls[0].routed, self.shape
         int4_kernels = "W4A8" if arm.int8 else "W4A16"
         return {
             "kernels": int4_kernels if self.format == "int4" else self.format.upper(),
             "gemm_ops": self.gemm_ops,
             "pairs": routed.pairs,
             "experts_touched": len(routed.touched),
+            "weight_memory": (shape.gate_up.nbytes + shape.down.nbytes + shape.terms_bytes) / self.expert_bytes,
         }
 
     def tolerance(self, dtype: torch.dtype, arm: Arm) -> float:
         # Between two single GEMMs values are rounded to 16 bits, as CAS rounds its partials.
         return super().tolerance(dtype, replace(arm, cas=True) if self.gemm_ops else arm)
 
-    def weights(self, experts: int, where: torch.device) -> reference.Weights:
+    def weights(self, experts: int, where: torch.device) -> reference.Weights | reference.Stacks:
+        if parts := self.gguf_parts:
+            return synthetic.stacks(experts, *parts, activation(self.activation), device=where)
         drawn = synthetic.weights(
             experts=experts,
             hidden=self.hidden,
@@ -268,6 +298,7 @@ class Block(Experts):
     report_arguments = "--model qwen3-30b --tokens 1,8 --routing uniform"
     streamed = (*Workload.streamed, "gate")
     legend: ClassVar[Legend] = {
+        **Experts.legend,
         "valu_per_weight": (".2f", "vector instructions x 32 lanes / weights multiplied, dense ones included"),
         "valu_per_touched_weight": (".2f", "the same / distinct weights"),
         "weight_reads": (".3f", "weight bytes loaded / checkpoint bytes of the weights needed"),
@@ -325,7 +356,7 @@ class Copies:
         self.count = copy_count(pool_bytes, layer.experts * layer.expert_bytes)
         self.weights = layer.weights(layer.experts if self._is_timed else _FEW_EXPERTS, where)
         self.expert_map = synthetic.expert_map(layer.experts, layer.global_experts, device=where)
-        first = pack_experts(**self.weights.arguments())
+        first = pack_layer(self.weights, where)
         others = (first.map(Tensor.clone) for _ in range(1, self.count))
         self._packed = [first, *others]
 
@@ -372,6 +403,7 @@ class Copies:
         routed, experts = call.routed, self._packed[call.routed.copy]
         spread = functools.partial(self._spread, touched=routed.touched)
         if self.layer.gemm_ops:
+            assert isinstance(self.weights, reference.Weights)
             return two_gemms.run(call.x, self.weights, spread, routed.topk_weights, routed.topk_ids, arm)
         if not self._is_timed:
             experts = experts.map(spread)
@@ -386,7 +418,7 @@ class Copies:
             topk_weights, topk_ids = reference.route(
                 logits, router.top_k, router.scoring, scale=router.scale, bias=self.bias
             )
-        made = torch.where(topk_ids < self.layer.experts, topk_ids % len(self.weights.w13), -1)
+        made = torch.where(topk_ids < self.layer.experts, topk_ids % self.weights.count, -1)
         y = reference.experts(x, self.weights, topk_weights, made)
         if shared := call.dense[1:]:
             gate_up, down, *gate = shared

@@ -19,6 +19,7 @@ from ....weights.formats import FORMATS
 
 Contender = Callable[[Any], Callable[[], Tensor]]
 """It binds one of a round's calls. What it does in binding is not timed."""
+NO_GGUF = "vLLM's kernels take none of GGUF's types"
 
 
 def of(op: str) -> ModuleType:

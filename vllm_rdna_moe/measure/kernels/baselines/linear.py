@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ....core.family import Unavailable
 from ....families.linear.workload import Copies
-from . import Contender, Matrix
+from ....weights.blocks import Blocks
+from . import NO_GGUF, Contender, Matrix
 
 Prepared = tuple[Callable[..., Tensor], Sequence[Tensor | None]]
 
@@ -94,6 +95,8 @@ def contender(name: str, copies: Copies, sizes: Sequence[int]) -> Contender:
 
 def _prepared(name: str, copies: Copies) -> Prepared:
     weights = copies.weights
+    if isinstance(weights, Blocks):
+        raise Unavailable(NO_GGUF)
     if isinstance(weights, Tensor):
         if weights.dtype != copies.dtype:
             raise Unavailable("it takes weights and activations of one type only")

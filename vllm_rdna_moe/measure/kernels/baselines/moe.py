@@ -13,10 +13,11 @@ from vllm import _custom_ops as ops
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation, apply_moe_activation
 from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
+from .... import reference
 from ....core.family import Unavailable
 from ....families.moe.problem import Router
 from ....families.moe.workload import Call, Copies
-from . import Contender, Matrix
+from . import NO_GGUF, Contender, Matrix
 from . import marlin as for_marlin
 
 Tensor = torch.Tensor
@@ -257,6 +258,8 @@ def contender(name: str, copies: Copies, sizes: Sequence[int]) -> Contender:
 
 def _experts_of(copies: Copies) -> Experts:
     layer, weights = copies.layer, copies.weights
+    if isinstance(weights, reference.Stacks):
+        raise Unavailable(NO_GGUF)
     w13_group, w2_group = (layer.hidden, layer.intermediate) if layer.group == -1 else (layer.group, layer.w2_group)
     w13_scales, w2_scales = (
         weights.w13.new_empty(0) if scales is None else scales for scales in (weights.w13_scales, weights.w2_scales)
