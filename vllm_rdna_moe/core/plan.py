@@ -1,13 +1,15 @@
 """What a plan consists of, and how it spells the C++ types that kernels are instantiated with."""
 
 import bisect
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ..toolchain.kernel import Kernel, fields, template
 from ..weights.activation import Activation
-from ..weights.formats import FORMATS, Dtype
+from ..weights.codebooks import codebook
+from ..weights.formats import FORMATS, BlockFormat, Dtype
 from ..weights.limits import MAX_TOKENS
 from ..weights.shapes import Matrix
 
@@ -87,7 +89,43 @@ def format_of(matrix: Matrix) -> str:
     return template(format.struct, matrix.has_zeros) if format.is_integer else format.struct
 
 
+def block_format_of(format: BlockFormat) -> str:
+    sizes = ("block", "run_bytes", "block_bytes", "bits", "zero", "width", "sign_bits", "group", "sub_bits")
+    rules = ("sub_step", "sub_base", "has_minimum", "folds")
+    row = fields("BlockType", **{name: getattr(format, name) for name in (*sizes, *rules)})
+    book = [_book_name(format.codebook)] if format.codebook else []
+    return template(f"{format.kind.capitalize()}Blocks", row, *book)
+
+
+def _book_name(name: str) -> str:
+    return f"{name.title().replace('_', '')}Book"
+
+
+@functools.cache
+def _book_header(name: str) -> str:
+    """Return the text of a Book of csrc/rocm/weights/codebook.h."""
+    words = codebook(name).view("<u4").ravel().tolist()
+    return (
+        f"TABLE u32 {name.upper()}_CODEBOOK[] = {{{', '.join(map(hex, words))}}};\n"
+        f"struct {_book_name(name)} {{\n"
+        f"    static constexpr int BYTES = {4 * len(words)};\n"
+        f"    static DEVICE const u32* words() {{ return {name.upper()}_CODEBOOK; }}\n"
+        "};"
+    )
+
+
 def layout_of(matrix: Matrix) -> str:
+    if matrix.in_blocks:
+        shape = fields(
+            "BlocksShape",
+            columns=matrix.columns,
+            depth=matrix.depth,
+            block=matrix.group,
+            has_bias=matrix.has_bias,
+            biases_at=f"{matrix.biases_at}u",
+            bytes=f"{matrix.nbytes}u",
+        )
+        return template("InBlocks", *map(block_format_of, matrix.block_formats), shape)
     if not matrix.is_packed:
         shape = fields("RowMajorShape", columns=matrix.columns, depth=matrix.depth)
         return template("RowMajor", format_of(matrix), shape, *stack_of(matrix))
@@ -114,6 +152,8 @@ def stack_of(matrix: Matrix) -> tuple[str, ...]:
 
 def headers_of(matrix: Matrix) -> tuple[str, ...]:
     """Return the headers that declare a matrix's Layout and Format."""
+    if matrix.in_blocks:
+        return "weights/in_blocks.h", *(_book_header(each.codebook) for each in matrix.block_formats if each.codebook)
     return ("weights/tiled.h", f"weights/{matrix.format}.h") if matrix.is_packed else ("weights/row_major.h",)
 
 

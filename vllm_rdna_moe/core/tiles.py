@@ -6,8 +6,8 @@ from typing import Literal
 
 from ..cards import Generation, Target
 from ..toolchain.kernel import fields, template
-from ..weights.formats import FORMATS, Dtype
-from ..weights.shapes import STRIP, Matrix, ceil_div, round_up
+from ..weights.formats import FORMATS, RUN, Dtype
+from ..weights.shapes import DEPTH_MULTIPLE, STRIP, Matrix, ceil_div, round_up
 from .plan import element, format_of, layout_of, member, stack_of
 
 WORKGROUP_COLUMNS = 256
@@ -134,6 +134,8 @@ def scales_sums(matrix: Matrix) -> bool:
     """
     if not matrix.is_packed:
         return False
+    if matrix.in_blocks:
+        return True
     format = FORMATS[matrix.format]
     return format.scale == "fp32" or (format.is_integer and (matrix.has_zeros or matrix.group >= 64))
 
@@ -151,6 +153,7 @@ def _act_int8(matrix: Matrix, block: int) -> str:
 SHORT_ROWS_PER_EXPERT = 4
 _MATRIX_K_STEP: dict[Generation, int] = {"rdna3": 16, "rdna4": 32, "nvidia": 64}  # k of one product in matrix_tile.h
 _NVIDIA_LOW_ROWS_PER_EXPERT = 24
+_NARROW_BITS = 5  # Up to here, a short tile has the registers for a longer chunk.
 
 
 def grouped_tiles(
@@ -174,9 +177,8 @@ def grouped_tiles(
     if matrix and (batch_invariant or not short):
         return Grouped(int8=int8, rows=32 if int8 else 64, band=0, waves=4, chunk=64 if int8 else 32)
     if short:
-        return Grouped(
-            int8=int8, rows=8, band=2, waves=2, chunk=256 // matrices[0].bits, peeled=target.family != "nvidia"
-        )
+        chunk = 64 if matrices[0].bits <= _NARROW_BITS else 32
+        return Grouped(int8=int8, rows=8, band=2, waves=2, chunk=chunk, peeled=target.family != "nvidia")
     if int8:
         return Grouped(int8=True, rows=24, band=2, waves=2, chunk=64)
     return Grouped(int8=False, rows=32, band=4, waves=2, chunk=32)
@@ -215,7 +217,21 @@ def segment_for(matrix: Matrix, most: int = 768) -> int:
 
     if matrix.depth <= most:
         return round_up(matrix.depth, 128)
-    return min((segment for segment in (512, 384, 256, 128) if segment <= most), key=instructions)
+    segments = [segment for segment in (512, 384, 256, 128) if segment <= most]
+    if matrix.in_blocks:  # A segment that cut a block, or ran past the end, would read some bytes twice.
+        whole = [segment for segment in segments if segment % matrix.group == 0 == matrix.depth % segment]
+        segments = [segment for segment in whole if segment > 128] or segments
+    return min(segments, key=instructions)
+
+
+def segment_multiple(matrix: Matrix) -> int:
+    """Return what every segment must be a multiple of. In GGUF's types, four lanes each take a whole run."""
+    return 4 * RUN if matrix.in_blocks else DEPTH_MULTIPLE
+
+
+def codebook_bytes(matrix: Matrix) -> int:
+    """Return the LDS that a matrix's codebooks take."""
+    return sum({format.codebook: format.codebook_bytes for format in matrix.block_formats}.values())
 
 
 def on_matrix_unit(matrices: list[Matrix], target: Target, *, int8: bool, wanted: bool | None) -> bool:
@@ -228,6 +244,8 @@ def on_matrix_unit(matrices: list[Matrix], target: Target, *, int8: bool, wanted
     def fits(matrix: Matrix) -> bool:
         """One product must lie within one block of integers, and under one scale where its sums are scaled."""
         k_step = _MATRIX_K_STEP[target.family]
+        if matrix.in_blocks:  # Every lane along k unpacks a whole run, which is too much for four of them.
+            return all(min(format.scale_span, RUN) >= k_step for format in matrix.block_formats)
         return encoded_block(matrix, int8) >= k_step and not (scales_sums(matrix) and matrix.group % k_step)
 
     return wanted and all(map(fits, matrices))

@@ -20,7 +20,10 @@ class Kernel:
     parameters: tuple[str, ...] = ()
     """Every data member, in any order. `outer.inner` is a member of a member."""
     headers: tuple[str, ...] = ()
-    """Those of the types that `type` names, where `source` does not include them."""
+    """Those of the types that `type` names, where `source` does not include them.
+
+    One that is made at run time, such as a codebook, is given as its text, which has several lines.
+    """
 
     def translation_unit(self) -> str:
         """Return C++ that compiles only if `parameters` are the struct's members, no more and no fewer."""
@@ -32,8 +35,9 @@ class Kernel:
                 members.setdefault(f"kernel.{outer}", {})[inner] = None
         flat = {path: path.replace(".", "_") for path in self.parameters}
         signature = ",".join(f"\n    Parameter<decltype(Kernel::{path})> {name}" for path, name in flat.items())
+        headers = "hardware/builtins.h", self.source, *self.headers
         lines = [
-            *(f'#include "{header}"' for header in ("hardware/builtins.h", self.source, *self.headers)),
+            *(header if "\n" in header else f'#include "{header}"' for header in headers),
             f"using Kernel = {self.type};",
             f"static_assert(Kernel::THREADS == {self.threads});",
             f"KERNEL(Kernel::THREADS, Kernel::RESIDENT) {self.name}({signature}) {{",

@@ -93,10 +93,10 @@ def values_of(fields: Fields, format: BlockFormat) -> Tensor:
     codes, device = fields["codes"], fields["codes"].device
     if format.kind == "e2m1":  # Doubled, so that the largest exponent is a float too.
         halved = ((fields["scale"].long() + (1023 - 128)) << 52).view(torch.float64).float()
-        return (_table(format.name, device)[codes.int()] * halved).T
+        return (_table(format, device)[codes.int()] * halved).T
     if format.kind == "codebook":
         indices = codes.int() | fields["high"].int() << 8 if "high" in fields else codes.int()
-        values = _table(format.name, device)[indices].transpose(1, 2).flatten(0, 1)
+        values = _table(format, device)[indices].transpose(1, 2).flatten(0, 1)
     else:
         values = codes.float() - format.zero
     if format.sign_bits:
@@ -113,8 +113,8 @@ def values_of(fields: Fields, format: BlockFormat) -> Tensor:
 
 
 @functools.cache
-def _table(name: str, device: torch.device) -> Tensor:
-    values = [2 * value for value in E2M1_VALUES] if name == "mxfp4" else codebook(name)
+def _table(format: BlockFormat, device: torch.device) -> Tensor:
+    values = codebook(format.codebook) if format.codebook else [2 * value for value in E2M1_VALUES]
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 

@@ -13,7 +13,7 @@ def codebook(name: str) -> np.ndarray:
     """Return fp16 [entries, the type's width]."""
     from gguf import quants
 
-    if name not in _GAINS:
+    if name == "iq4_nl":
         values = np.array(quants.IQ4_NL.kvalues, np.float16)
         return np.stack([np.tile(values, len(values)), values.repeat(len(values))], axis=1)
     quant = getattr(quants, name.upper())

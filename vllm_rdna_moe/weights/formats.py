@@ -171,6 +171,22 @@ class BlockFormat:
         subs = RUN // self.group * self.sub_bits * (1 + self.has_minimum)
         return (codes + subs + 7) // 8 + self.scale_bytes - self.block_bytes
 
+    @property
+    def codebook(self) -> str | None:
+        """The name of its codebook, which the two types of 4 bits share."""
+        if self.kind != "codebook":
+            return None
+        return self.name if self.sign_bits else "iq4_nl"
+
+    @property
+    def codebook_bytes(self) -> int:
+        return 2**self.bits * self.width * 2 if self.codebook else 0
+
+    @property
+    def scale_span(self) -> int:
+        """The k whose sum is scaled as one."""
+        return self.group if self.sub_bits and not self.folds else self.block
+
     def file_bytes(self, weights: int) -> int:
         return weights * self.nbytes // self.block
 

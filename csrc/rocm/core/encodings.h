@@ -9,6 +9,11 @@
 //   unpack<Format>(codes, zero, w)   an octet of weights, times GAIN
 //   dot(w, x, sum)                   one word of each
 //
+// and, for floats,
+//
+//   from_pairs<Type>(pairs, w)       an octet of weights that are already unpacked
+//   sum_of(x)                        the sum of an octet of activations
+//
 // and, where there is an x_scale,
 //
 //   peak_of, scale_for               the x_scale, from the bits of the largest magnitude
@@ -59,7 +64,17 @@ struct ActFp16 : PowerOfTwoScale {
         static_assert(SAME<typename Format::Value, Fp16>);
         Format::unpack(codes, zero, words);
     }
+    template <Element Type>
+    static DEVICE void from_pairs(const u32* pairs, u32* words) {
+        static_assert(SAME<Type, Fp16>);
+        UNROLL for (int i = 0; i < 4; ++i) words[i] = pairs[i];
+    }
     static DEVICE float dot(u32 w, u32 x, float sum) { return dot2(w, x, sum); }
+    static DEVICE float sum_of(const u32* words) {
+        float sum = 0;
+        UNROLL for (int i = 0; i < 4; ++i) sum = dot2(0x3c003c00, words[i], sum);
+        return sum;
+    }
 };
 
 // An integer n of up to 22 bits, added to this float or to its bits, gives the same bits: a conversion for free.
@@ -108,22 +123,49 @@ struct Fp32Products {
     static DEVICE void unpack(const u32* codes, u32 zero, u32* words) {
         u32 pairs[4];
         Format::unpack(codes, zero, pairs);
-        UNROLL for (int i = 0; i < OCTET; ++i) words[i] = bits_as<u32>(Format::Value::item(pairs, i));
+        from_pairs<typename Format::Value>(pairs, words);
+    }
+    template <Element Type>
+    static DEVICE void from_pairs(const u32* pairs, u32* words) {
+        UNROLL for (int i = 0; i < OCTET; ++i) words[i] = bits_as<u32>(Type::item(pairs, i));
     }
     static DEVICE float dot(u32 w, u32 x, float sum) { return multiply_add(bits_as<float>(w), bits_as<float>(x), sum); }
+    static DEVICE float sum_of(const u32* words) {
+        float sum = bits_as<float>(words[0]);
+        UNROLL for (int i = 1; i < OCTET; ++i) sum += bits_as<float>(words[i]);
+        return sum;
+    }
 };
 
 struct ActFp32 : Fp32Products {
     static constexpr bool ROW_SCALED = false;
 };
 
-// For several bf16 rows against quantised weights. Their sums grow by up to 2^71 in `change_unit`, so the rows
+// For several bf16 rows against quantised weights. Their sums grow by up to 2^88 in `change_unit`, so the rows
 // themselves must be kept small.
 struct ActScaledFp32 : Fp32Products, PowerOfTwoScale {
     template <bool>
     static DEVICE void encode(const float (&values)[OCTET], float x_scale, u32* words) {
         UNROLL for (int i = 0; i < OCTET; ++i) words[i] = bits_as<u32>(values[i] * invert_power_of_two(x_scale));
     }
+};
+
+// The sums of each SPAN of K staged values, for weights that have minimums.
+template <int ROWS, int K, int SPAN>
+struct alignas(16) InputSums {
+    float x_sums[K / SPAN][ROWS];
+
+    // Neighbouring lanes have neighbouring octets, and all of a wave's call this.
+    template <class Encoding>
+    DEVICE void keep_sum(u32 row, u32 octet, const u32* words, bool is_staged) {
+        const float sum = sum_of_lanes<1, SPAN / LINE>(Encoding::sum_of(words));
+        if (is_staged && octet % (SPAN / OCTET) == 0) x_sums[octet / (SPAN / OCTET)][row] = sum;
+    }
+};
+template <int ROWS, int K>
+struct InputSums<ROWS, K, 0> {
+    template <class Encoding>
+    DEVICE void keep_sum(u32, u32, const u32*, bool) {}
 };
 
 // Encodes an octet into memory.

@@ -4,7 +4,7 @@
 // rows and weights is in flight meanwhile. Two policies do the rest: GemmRows and a GemmEpilogue.
 #pragma once
 
-#include "core/gemm_tile.h"
+#include "core/gemm_weights.h"
 
 // A tile's `count` rows. IN_BLOCKS: their source was encoded in blocks. GAIN_AFTER_BIAS: a row's gain is for its
 // result, not for its input.
@@ -29,7 +29,9 @@ struct Gemm {
     using Product = typename Tile::Product;
     using Encoding = typename Tile::Encoding;
     using Columns = typename Matrix::template Columns<Product>;  // Which four a lane has is the Layout's to say.
-    using Chunk = StagedChunk<Tile>;
+    using Chunk = StagedChunk<Tile, minimum_span<Matrix>()>;
+    using WeightChunk = ::WeightChunk<Matrix, Tile>;
+    using Minimums = GemmMinimums<Matrix, Tile>;
     using BandSums = typename Product::template Sums<float>[4];
     using Weights = Line<4 * Encoding::BYTES>[4];
     static constexpr bool INT8 = Tile::INT8;
@@ -37,7 +39,7 @@ struct Gemm {
     static constexpr int LANE_ROWS = Product::LANE_ROWS, CHUNKS = Matrix::DEPTH / CHUNK;
     // The k_steps that are unpacked together. In int8 they are a block, which is summed in integers and then scaled.
     static constexpr int BATCH = INT8 ? Tile::BLOCK / K_STEP : 1;
-    static constexpr int GROUP_K_STEPS = larger(1, gcd(GROUP, CHUNK) / K_STEP);  // They surely share their scales.
+    static constexpr int GROUP_K_STEPS = GROUP_K_STEPS_OF<Matrix, Tile>;
     // A lane reads the int8 x_scales of this many rows at once, and keeps those of the next band.
     static constexpr int SCALE_ROWS = larger(LANE_ROWS, 4);
     static_assert(Matrix::DEPTH % CHUNK == 0 && (!Tile::SCALE_SUMS || GROUP % K_STEP == 0));
@@ -47,54 +49,16 @@ struct Gemm {
         Chunk staged[2];
         Slab<Tile> slab;
     };
+    // All of a workgroup's LDS but for codebooks.
+    struct Memory {
+        Lds lds;
+        RowTerms row_terms[Tile::ROWS];
+    };
 
     // With SCALE_SUMS, a column's sums are in `units` of the scale of the group that it has reached.
     struct Sums {
         BandSums bands[Tile::BANDS] = {};
         float units[4] = {1, 1, 1, 1};
-    };
-
-    struct WeightChunk {
-        const Columns& columns;
-        typename Columns::Line lines[K_STEPS];
-        typename Columns::Group groups[K_STEPS / GROUP_K_STEPS], in_use;
-
-        DEVICE void request_group(u32 chunk_k, int k_step) {
-            const u32 k = chunk_k + k_step * K_STEP;
-            groups[k_step / GROUP_K_STEPS] =
-                columns.group((GROUP % K_STEP ? k + Product::k_lane() * LINE : k) / GROUP);
-        }
-
-        // Loads return in order, so scales that are requested after their lines make the first wait for them all.
-        // But only a peeled tile has the registers to request them while the old ones are still in use.
-        DEVICE void request(u32 chunk_k, int k_step) {
-            if (Tile::PEELED && k_step % GROUP_K_STEPS == 0) request_group(chunk_k, k_step);
-            lines[k_step] = columns.line(chunk_k, k_step * K_STEP);
-            if (!Tile::PEELED && (k_step + 1) % GROUP_K_STEPS == 0) request_group(chunk_k, k_step);
-        }
-
-        DEVICE void begin_group(int k_step) { in_use = groups[k_step / GROUP_K_STEPS]; }
-        DEVICE Terms terms(int c) const { return columns.terms(in_use, c); }
-
-        DEVICE void unpack(int k_step, Weights& weights) const {
-            UNROLL for (int c = 0; c < 4; ++c) {
-                UNROLL for (int half = 0; half < 2; ++half)
-                    Encoding::template unpack<typename Matrix::Format>(
-                        lines[k_step].octet(c, half), terms(c).zero,
-                        weights[c].word + half * 2 * Encoding::BYTES);
-                if constexpr (!INT8 && !Tile::SCALE_SUMS && !Matrix::ROW_MAJOR)
-                    UNROLL for (u32& pair : weights[c].word)
-                        pair = multiply_fp16(pair, terms(c).scale_pair);
-                settle(weights[c]);
-            }
-        }
-
-        DEVICE void copy(int k_step, Weights& weights) const {
-            UNROLL for (int c = 0; c < 4; ++c) {
-                UNROLL for (int i = 0; i < 8; ++i) weights[c].word[i] = lines[k_step].octet(c, i / 4)[i % 4];
-                settle(weights[c]);
-            }
-        }
     };
 
     // Takes the sums into the units of a group that begins.
@@ -136,7 +100,6 @@ struct Gemm {
         } else {
             Product::multiply(weights[0], x, Tile::ROW_BYTES, sums, false);
         }
-        settle(sums);
     }
 
     // Multiplies weights as they are stored. It is seldom needed, so it takes a word at a time, in little code.
@@ -193,6 +156,7 @@ struct Gemm {
                 UNROLL for (int c = 0; c < 4; ++c) scales[c] = weights.terms(c).scale;
                 settle(scales);
             }
+            const Minimums minimums(weights, k_step);
             if (more) UNROLL for (int b = 0; b < BATCH; ++b) weights.request(next_k, k_step + b);
             keep_order();
 
@@ -202,6 +166,8 @@ struct Gemm {
             } else {
                 while_rows_last<Tile::BANDS, Tile::BAND>(rows, [&](int band) {
                     multiply_band(unpacked, scales, current, band, k_step, row_scales, sums.bands[band]);
+                    minimums.add(current, band, k_step, sums.bands[band]);
+                    settle(sums.bands[band]);
                 });
             }
         }
@@ -228,6 +194,7 @@ struct Gemm {
     template <bool IN_FP32, int OUTPUTS, bool HAS_BIAS, class Rows, class Bias, class Epilogue>
     static DEVICE void run_tile(const Columns& columns, u32 first_column, EncodedRows input, const Rows& rows,
                                 Bias bias_of, const Epilogue& epilogue, Lds& lds, RowTerms* row_terms) {
+        load_codebooks<Tile::THREADS, Matrix>();
         Stager<Tile, Matrix::DEPTH, Rows::IN_BLOCKS> stager(input, rows);
         const Row own = rows.at(smaller(thread_id(), rows.count - 1));
         const float x_scale = INT8 ? 1.0f / Encoding::GAIN : input.row_scales[own.source];
@@ -273,6 +240,13 @@ struct Gemm {
                            const Epilogue& epilogue) {
         LDS Lds lds;
         LDS RowTerms row_terms[Tile::ROWS];
+        run<OUTPUTS, HAS_BIAS>(matrix, first_column, input, rows, bias_of, epilogue, lds, row_terms);
+    }
+
+    // The same in the parts of a caller's Memory, which other GEMMs of its kernel may overlap.
+    template <int OUTPUTS, bool HAS_BIAS, GemmRows Rows, class Bias, GemmEpilogue<Tile, Rows> Epilogue>
+    static DEVICE void run(Matrix matrix, u32 first_column, EncodedRows input, const Rows& rows, Bias bias_of,
+                           const Epilogue& epilogue, Lds& lds, RowTerms* row_terms) {
         const Columns columns(matrix, first_column + wave_id() * Tile::WAVE_COLUMNS);
         // Some 16-bit weights do not fit fp16: see weights/row_major_gemm.h.
         if constexpr (requires { matrix.needs_fp32(first_column); })

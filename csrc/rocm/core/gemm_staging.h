@@ -62,8 +62,8 @@ struct RowEncoder {
 };
 
 // `Tile` is a GemmTile.
-template <class Tile>
-struct alignas(16) StagedChunk {
+template <class Tile, int SUM_SPAN>
+struct alignas(16) StagedChunk : InputSums<Tile::ROWS, Tile::CHUNK, SUM_SPAN> {
     u8 values[Tile::ROWS * Tile::ROW_BYTES];
     float x_scales[Tile::INT8 ? Tile::CHUNK_BLOCKS : 1][Tile::INT8 ? Tile::ROWS : 4];
 };
@@ -116,15 +116,17 @@ struct Stager {
         }
     }
 
-    DEVICE void deposit(StagedChunk<Tile>& chunk) {
+    template <int SUM_SPAN>
+    DEVICE void deposit(StagedChunk<Tile, SUM_SPAN>& chunk) {
         UNROLL for (int i = 0; i < PIECES; ++i) {
             if (RESCALE) {
                 const float ratio = x_scales[i] * inverse_row_scale[i];
                 const u32 ratios = to_fp16_exact(ratio, ratio);
                 UNROLL for (int j = 0; j < 4; ++j) values[i][j] = multiply_fp16(values[i][j], ratios);
             }
-            if ((i + 1) * THREADS <= ROWS * ROW_PIECES || row_of(i) < ROWS)
-                store(chunk.values + row_of(i) * Tile::ROW_BYTES + byte_of_piece(), values[i]);
+            const bool is_staged = (i + 1) * THREADS <= ROWS * ROW_PIECES || row_of(i) < ROWS;
+            chunk.template keep_sum<ActFp16>(row_of(i), thread_id() % ROW_PIECES, values[i].item, is_staged);
+            if (is_staged) store(chunk.values + row_of(i) * Tile::ROW_BYTES + byte_of_piece(), values[i]);
         }
         if (INT8 && thread_id() < ROWS * CHUNK_BLOCKS) (&chunk.x_scales[0][0])[thread_id()] = x_scales[0];
     }

@@ -20,7 +20,8 @@ struct GemvTile {
 template <class Matrix_, ActEncoding Encoding, GemvTile TILE>
 struct Gemv {
     using Matrix = Matrix_;
-    using Staged = StagedRows<Encoding, TILE.rows, TILE.segment>;
+    static constexpr int MINIMUM_SPAN = minimum_span<Matrix>();
+    using Staged = StagedRows<Encoding, TILE.rows, TILE.segment, MINIMUM_SPAN>;
     using Fragment =
         typename Matrix::template Fragment<TILE.column_sets, TILE.segment, Encoding::BLOCK ? Encoding::BLOCK : 128>;
     static constexpr int ROWS = TILE.rows, SEGMENT = TILE.segment, SEGMENTS = ceil_div(Matrix::DEPTH, SEGMENT);
@@ -47,10 +48,44 @@ struct Gemv {
     static DEVICE u32 lane_octet() { return Fragment::k_lane() * (Fragment::RUN / OCTET); }
 
     static DEVICE void unpack(const Fragment& fragment, int i, Weights& weights) {
-        UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
-            Encoding::template unpack<typename Matrix::Format>(fragment.octet(i, c), fragment.terms(i, c).zero,
-                                                               weights[c]);
+        UNROLL for (int c = 0; c < LANE_COLUMNS; ++c) {
+            if constexpr (InRuns<Matrix>) {
+                u32 pairs[4];
+                fragment.unpack(i, c, pairs);
+                Encoding::template from_pairs<Fp16>(pairs, weights[c]);
+            } else {
+                Encoding::template unpack<typename Matrix::Format>(fragment.octet(i, c), fragment.terms(i, c).zero,
+                                                                   weights[c]);
+            }
+        }
     }
+
+    // What unpacking leaves out of the weights, where a span of minimums begins at octet i.
+    struct Minimums {
+        float of[LANE_COLUMNS];
+
+        static CONSTEXPR bool begin_at(int i) { return MINIMUM_SPAN && i % larger(1, MINIMUM_SPAN / OCTET) == 0; }
+
+        // IN_UNITS gives them in units of their scale.
+        template <bool IN_UNITS>
+        DEVICE void find(const Fragment& fragment, int i) {
+            if constexpr (MINIMUM_SPAN > 0)
+                if (begin_at(i)) {
+                    UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
+                        of[c] = fragment.terms(i, c).minimum * (IN_UNITS ? fragment.terms(i, c).inverse : 1);
+                    if (IN_UNITS) settle(of);
+                }
+        }
+        DEVICE void add(const Staged& staged, int row, int i, float (&sums)[LANE_COLUMNS]) const {
+            if constexpr (MINIMUM_SPAN > 0)
+                if (begin_at(i)) {
+                    constexpr int EACH = MINIMUM_SPAN / OCTET;
+                    const float x_sum = staged.x_sums[lane_octet() / EACH + octet_at(i) / EACH][row];
+                    UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
+                        if (Matrix::has_minimum(c)) sums[c] = multiply_add(of[c], x_sum, sums[c]);
+                }
+        }
+    };
 
     template <class Sum>
     static DEVICE void dot(const Weights& weights, const Staged& staged, int row, int i, Sum (&sums)[LANE_COLUMNS]) {
@@ -68,6 +103,9 @@ struct Gemv {
                 Weights weights;
                 unpack(fragment, i, weights);
                 dot(weights, staged, 0, i, dots);
+                Minimums minimums;
+                minimums.template find<false>(fragment, i);
+                minimums.add(staged, 0, i, sums.of[0]);
             }
             const u32 block = (lane_octet() + octet_at(first)) * OCTET / Staged::BLOCK;
             const float x_scale = Encoding::BLOCK ? staged.x_scales[0][block] : 1;
@@ -91,10 +129,13 @@ struct Gemv {
             Weights weights[BATCH];
             UNROLL for (int b = 0; b < BATCH; ++b) unpack(fragment, first + b, weights[b]);
             if (ROWS > 1) settle(weights);
+            Minimums minimums[BATCH];
+            UNROLL for (int b = 0; b < BATCH; ++b) minimums[b].template find<true>(fragment, first + b);
             while_rows_last<ROWS, 1>(rows, [&](int row) {
                 if (rescales && (first || !FRESH))
                     UNROLL for (int c = 0; c < LANE_COLUMNS; ++c) sums.of[row][c] *= ratios[c];
                 UNROLL for (int b = 0; b < BATCH; ++b) dot(weights[b], staged, row, first + b, sums.of[row]);
+                UNROLL for (int b = 0; b < BATCH; ++b) minimums[b].add(staged, row, first + b, sums.of[row]);
                 if (ROWS > 1) settle(sums.of[row]);
             });
         }
@@ -123,7 +164,8 @@ struct Gemv {
     }
 
     // This lane's part of input x matrix, for the wave's columns from `first_column`, over every K_WAVES-th segment
-    // from `first` to before `end`. There are at most MOST of them. A team's waves call this together.
+    // from `first` to before `end`. There are at most MOST of them. A team's waves call this together, and
+    // the whole workgroup must have called `load_codebooks`.
     template <int MOST = ceil_div(SEGMENTS, K_WAVES), GemvInput Input>
     static DEVICE Sums multiply(Matrix matrix, u32 first_column, const Input& input, u32 rows, Staged& staged,
                                 u32 first, u32 end = SEGMENTS) {
@@ -184,6 +226,7 @@ struct Gemv {
                            u32 part = 0) {
         constexpr int EACH = ceil_div(SEGMENTS, PARTS);
         static_assert(PARTS == 1 || (SEGMENTS - (PARTS - 1) * EACH >= K_WAVES));
+        load_codebooks<THREADS, Matrix>();
         const u32 k_wave = K_WAVES > 1 ? wave_id() : 0, wave_column = TEAM > 1 ? wave_id() * WAVE_COLUMNS : 0;
         const u32 first = part * EACH + k_wave, end = smaller<u32>((part + 1) * EACH, SEGMENTS);
         const Sums sums = multiply<ceil_div(EACH, K_WAVES)>(matrix, tile.first_column + wave_column, input, tile.rows,

@@ -39,8 +39,8 @@ struct PlainRows {
     }
 };
 
-template <ActEncoding Encoding, int ROWS, int SEGMENT>
-struct StagedRows {
+template <ActEncoding Encoding, int ROWS, int SEGMENT, int SUM_SPAN = 0>
+struct StagedRows : InputSums<ROWS, SEGMENT, SUM_SPAN> {
     static constexpr int OCTETS = SEGMENT / OCTET, WORDS = 2 * Encoding::BYTES, PIECE = smaller(WORDS, 4);
     static constexpr int BLOCK = Encoding::BLOCK ? Encoding::BLOCK : SEGMENT;
     static constexpr int BANK_OCTETS = 32 / PIECE, GAP = 4 / PIECE;
@@ -95,13 +95,16 @@ struct RowCarrier {
     }
 
     // `peaks` carries each row's size from one segment to the next, so that its x_scale never shrinks.
-    DEVICE void deposit(const Input& input, Staged& staged, u32 (&peaks)[PASSES]) const {
+    template <int SUM_SPAN>
+    DEVICE void deposit(const Input& input, StagedRows<Encoding, ROWS, SEGMENT, SUM_SPAN>& staged,
+                        u32 (&peaks)[PASSES]) const {
         UNROLL for (int pass = 0; pass < PASSES; ++pass) {
             Line<Staged::WORDS> encoded[ROUNDS];
             float x_scales[ROUNDS];
             encode(input, octets[pass], peaks[pass], encoded, x_scales);
             const u32 at = ROWS > 1 ? row(pass) : 0;
             UNROLL for (int round = 0; round < ROUNDS; ++round) {
+                staged.template keep_sum<Encoding>(at, octet(round), encoded[round].word, in_segment(round));
                 if (!in_segment(round)) continue;
                 staged.write(at, Staged::slot(octet(0)) + Staged::slot(round * ROW_LANES), encoded[round]);
                 const bool has_scale = Encoding::BLOCK || (Encoding::ROW_SCALED && round == 0);

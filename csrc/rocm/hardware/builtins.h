@@ -14,11 +14,13 @@ constexpr int WAVE = 32;
 #define DEVICE __attribute__((device, always_inline)) inline
 #define CONSTEXPR __attribute__((host, device)) constexpr
 #define LDS __attribute__((shared))
+#define TABLE static const __attribute__((device, aligned(16)))
 #define KERNEL(threads, ...) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #else
 #define DEVICE __device__ __forceinline__
 #define CONSTEXPR __host__ __device__ constexpr
 #define LDS __shared__
+#define TABLE static __device__ __align__(16) const
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #endif
 #define UNROLL _Pragma("unroll")
@@ -144,6 +146,10 @@ DEVICE u32 subtract_halves(u32 a, u32 b) {
 }
 DEVICE u32 add_fp16(u32 a, u32 b) { return bits_as<u32>(bits_as<Half2>(a) + bits_as<Half2>(b)); }
 DEVICE u32 multiply_fp16(u32 a, u32 b) { return bits_as<u32>(bits_as<Half2>(a) * bits_as<Half2>(b)); }
+// It rounds once, and keeps subnormals.
+DEVICE u32 multiply_add_fp16(u32 a, u32 b, u32 c) {
+    return bits_as<u32>(__builtin_elementwise_fma(bits_as<Half2>(a), bits_as<Half2>(b), bits_as<Half2>(c)));
+}
 DEVICE u32 repeat_fp16(u32 pair, int half) { return bits_as<u32>(Half2(bits_as<Half2>(pair)[half])); }
 DEVICE float from_fp16(u32 pair, int half) { return bits_as<Half2>(pair)[half]; }
 DEVICE u32 to_fp16(float low, float high) { return bits_as<u32>(Half2{_Float16(low), _Float16(high)}); }
@@ -251,6 +257,10 @@ DEVICE u32 add_fp16(u32 a, u32 b) {
 }
 DEVICE u32 multiply_fp16(u32 a, u32 b) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+DEVICE u32 multiply_add_fp16(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
 DEVICE u32 repeat_fp16(u32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }

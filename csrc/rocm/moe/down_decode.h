@@ -33,6 +33,12 @@ CONSTEXPR int waves_of() {
     else return Shared::WAVES;
 }
 
+template <int THREADS, class Matrix, class Shared>
+DEVICE void load_both_codebooks() {
+    if constexpr (SAME<Shared, Absent>) load_codebooks<THREADS, Matrix>();
+    else load_codebooks<THREADS, Matrix, typename Shared::Matrix>();
+}
+
 // `Shared` may be Absent.
 template <class Product, Element Dtype, Slots SLOTS, class Shared>
 struct DownDecode {
@@ -70,6 +76,7 @@ struct DownDecode {
         const u32 wave = wave_id(), set = wave / K_WAVES, first_column = group_y() * Product::COLUMNS;
         const u32 token = SLOTS.cas ? group_x() / TOP_K : group_x();
         const bool has_shared = SHARES && (!SLOTS.cas || group_x() % TOP_K == 0);
+        load_both_codebooks<THREADS, Matrix, Shared>();
 
         // Each set of waves sums its slots.
         typename Product::Sums total = {};
@@ -175,6 +182,7 @@ struct DownTogether {
         LDS typename Product::Staged staged[ROUTED_WAVES];
         LDS Shares shares;
         const u32 wave = wave_id(), first_column = group_x() * COLUMNS;
+        load_both_codebooks<THREADS, Matrix, Shared>();
         if (wave < ROUTED_WAVES) {
             run_routed(first_column, staged[wave], shares);
         } else if constexpr (!SAME<Shared, Absent>) {

@@ -87,6 +87,7 @@ struct SharedGateUp {
 template <class Product, bool GATED, int INTERMEDIATE>
 struct SharedDown {
     static constexpr int WAVES = Product::WAVES;
+    using Matrix = typename Product::Matrix;
     using Staged = typename Product::Staged;
 
     const u8* weights;

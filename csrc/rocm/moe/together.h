@@ -78,10 +78,14 @@ struct Together {
 
     // Keeps the weights packed from one row to the next: unpacked, they would not fit the registers.
     static DEVICE void keep_packed(Fragment& fragment) {
-        UNROLL for (int i = 0; i < Staged::OCTETS / Fragment::K_LANES; ++i)
-            UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
-                UNROLL for (int word = 0; word < Matrix::Format::BITS / 4; ++word)
-                    renew(const_cast<u32*>(fragment.octet(i, c))[word]);
+        if constexpr (InRuns<Matrix>) {
+            fragment.keep_packed();
+        } else {
+            UNROLL for (int i = 0; i < Staged::OCTETS / Fragment::K_LANES; ++i)
+                UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
+                    UNROLL for (int word = 0; word < Matrix::Format::BITS / 4; ++word)
+                        renew(const_cast<u32*>(fragment.octet(i, c))[word]);
+        }
     }
 
     // One wave's work, for rows that are not none. `take(row, place, sums, fresh)` gets this lane's part of each
@@ -145,6 +149,7 @@ struct Together {
     template <int ROWS, class InputOf, GemvEpilogue Epilogue>
     static DEVICE void run(Matrix matrix, u32 first_column, RowSet rows, InputOf input_of, const Epilogue& epilogue,
                            void* memory) {
+        load_codebooks<Product::THREADS, Matrix>();
         auto& lds = *static_cast<Lds<ROWS>*>(memory);
         const u32 wave = K_WAVES > 1 ? wave_id() : 0;
         multiply(matrix, first_column, rows, input_of, lds.staged[wave], wave,

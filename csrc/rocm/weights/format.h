@@ -10,9 +10,12 @@
 //   SCALE_BYTES, ZERO_BYTES     what they store for a group of k
 //   SHARED_SCALES               whether all such pairs of a strip have the same scales
 //   terms(group, column)        one column's zero point and scale, from those bytes
+//
+// GGUF's types have more to a weight, and block_formats.h gives their interface.
 #pragma once
 
 #include "hardware/elements.h"
+#include "weights/codebook.h"
 
 struct StoredGroup {
     u32 scales[2], zeros;
@@ -30,6 +33,29 @@ DEVICE float change_unit(float& unit, Terms next) {
     const float before = unit;
     unit = next.scale + 0x1p-60f;
     return before * reciprocal(unit);
+}
+
+// The k of a column that GGUF's types are packed by.
+constexpr int RUN_K = 32;
+
+// weight = what is unpacked * scale + minimum. The scale is never zero.
+struct BlockTerms {
+    float scale, inverse, minimum;
+};
+
+DEVICE float change_unit(float& unit, BlockTerms next) {
+    const float before = unit;
+    unit = next.scale;
+    return before * next.inverse;
+}
+
+// A Layout of such runs. Its minimums meet the sum of each MINIMUM_SPAN inputs, which is made as they are staged.
+template <class Matrix>
+concept InRuns = requires { Matrix::MINIMUM_SPAN; };
+template <class Matrix>
+CONSTEXPR int minimum_span() {
+    if constexpr (InRuns<Matrix>) return Matrix::MINIMUM_SPAN;
+    else return 0;
 }
 
 // What most quantised formats have in common.

@@ -16,9 +16,10 @@ from ...core.tiles import (
     input_encoding,
     row_major_tile,
     segment_for,
+    segment_multiple,
 )
 from ...weights.formats import Dtype
-from ...weights.shapes import DEPTH_MULTIPLE, DenseShape, Matrix, ceil_div, round_up
+from ...weights.shapes import DenseShape, Matrix, ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -147,12 +148,12 @@ def _one_row(matrix: Matrix, encoding: Encoding, target: Target) -> Slabs:
         return _along_k(matrix, gemv, _MOST_K_WAVES)
 
     if matrix.is_packed:
-        column_sets = 2 if matrix.bits == 4 and matrix.columns >= _WIDE_COLUMNS_A_UNIT * units else 1
+        column_sets = 2 if matrix.bits <= 4 and matrix.columns >= _WIDE_COLUMNS_A_UNIT * units else 1
         segment = segment_for(matrix, _LONG_SEGMENT)
     else:  # As many columns a lane as leave each unit a workgroup.
         column_sets = next((sets for sets in (4, 2) if matrix.columns >= sets * column_set(matrix) * units), 1)
         longest = _SHORT_SEGMENT if column_sets == _LANE_COLUMNS else _LONG_SEGMENT
-        segment = min(longest, round_up(matrix.depth, DEPTH_MULTIPLE))
+        segment = min(longest, _whole_depth(matrix))
     gemv = Gemv(encoding=encoding, column_sets=column_sets, segment=segment)
 
     if _blocks(matrix, gemv) < units and matrix.nbytes > _SPLIT_BYTES:
@@ -174,7 +175,7 @@ def _slab(matrix: Matrix, encoding: Encoding, rows: int, target: Target, most_pa
     gemv = Gemv(
         encoding=encoding,
         column_sets=_LANE_COLUMNS // 2 if matrix.is_packed else _LANE_COLUMNS,  # A lane has two columns of a strip.
-        segment=min(_longest_segment(matrix, encoding, rows), round_up(matrix.depth, DEPTH_MULTIPLE)),
+        segment=min(_longest_segment(matrix, encoding, rows), _whole_depth(matrix)),
         rows=rows,
         batch=_BATCH_WORDS // octet_words,
         team=_TEAMS[0],
@@ -189,7 +190,8 @@ def _slab(matrix: Matrix, encoding: Encoding, rows: int, target: Target, most_pa
         return idle, _overhead(matrix, tile)
 
     teams = [team for team in _TEAMS if team <= rows] if most_parts > 1 else [gemv.team]
-    shorter = [each for each in (_SHORT_SEGMENT, _SHORTEST_FP32_SEGMENT, DEPTH_MULTIPLE) if each < gemv.segment]
+    segments = dict.fromkeys((_SHORT_SEGMENT, _SHORTEST_FP32_SEGMENT, segment_multiple(matrix)))
+    shorter = [each for each in segments if each < gemv.segment]
     gemvs = [replace(gemv, team=team, segment=segment) for team in teams for segment in (gemv.segment, *shorter)]
     tiles = [_split(matrix, each, workgroups=target.compute_units, most_parts=most_parts) for each in gemvs]
     return min(tiles, key=idle_units_and_cost)
@@ -205,7 +207,7 @@ def _with_shorter_chain(matrix: Matrix, split: Slabs, dtype: Dtype, target: Targ
     if split.parts == 1 or blocks < _LEAST_BUSY_SHARE * target.compute_units:
         return split
     waves = min(_MOST_STAGING_WAVES, ceil_div(WAVES_A_UNIT * target.compute_units, blocks))
-    longest = min(_longest_segment(matrix, alone.encoding, alone.rows), round_up(matrix.depth, DEPTH_MULTIPLE))
+    longest = min(_longest_segment(matrix, alone.encoding, alone.rows), _whole_depth(matrix))
     shorter = [each for each in (_SHORT_SEGMENT, _SHORTEST_FP32_SEGMENT) if each < longest]
     segments = (longest, *shorter)
     segment = next((each for each in segments if ceil_div(matrix.depth, each) >= waves), segments[-1])
@@ -221,10 +223,15 @@ def _trips_to_memory(matrix: Matrix, tile: Slabs) -> int:
     return segments + (_JOINING_TRIPS if tile.parts > 1 else 0)
 
 
+def _whole_depth(matrix: Matrix) -> int:
+    """Return the segment that takes all of K."""
+    return round_up(matrix.depth, segment_multiple(matrix))
+
+
 def _longest_segment(matrix: Matrix, encoding: Encoding, rows: int) -> int:
     if encoding != "ActFp16":
         return _SHORT_SEGMENT if matrix.is_packed or rows <= _FEW_ROWS else _SHORTEST_FP32_SEGMENT
-    has_room = matrix.bits == 4 or (not matrix.is_packed and rows <= _FEW_ROWS)
+    has_room = (matrix.bits == 4 and not matrix.in_blocks) or (not matrix.is_packed and rows <= _FEW_ROWS)
     return _LONG_SEGMENT if has_room else _SHORT_SEGMENT
 
 

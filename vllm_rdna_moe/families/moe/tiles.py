@@ -13,6 +13,7 @@ from ...core.tiles import (
     Encoding,
     Gemv,
     Grouped,
+    codebook_bytes,
     column_set,
     even_share,
     grouped_tiles,
@@ -79,6 +80,7 @@ ROWS_PER_PASS = 32_768
 _DECODE_WAVES = 16  # At most, in a workgroup, unless it has more sets.
 _MOST_SETS = 17  # Sixteen routed experts and a shared one. More slots take turns, as a workgroup has at most 32 waves.
 _STAGED_VALUES = 7168  # In all the waves of a workgroup. As fp32 they take 32 KiB of LDS.
+_SPARE_LDS_BYTES = 4096  # Beside those and a shared expert's, of the 48 KiB that NVIDIA allows.
 # For 16-bit weights, in order of preference. At 256, a lane has 64 registers of them, and eight waves cover 4 KB of
 # each row, as the dense GEMV's do. The others are for a K that it does not divide, where it would read some twice.
 _ROW_MAJOR_SEGMENTS = (256, 320, 192, 128, 64)
@@ -150,7 +152,7 @@ def _decode(shape: LayerShape, call: Call, mode: Mode, target: Target) -> Decode
     alone = _for_each_token(shape, replace(call, tokens=1), mode, target)
     several = _for_each_token(shape, replace(call, tokens=WIDE_TOKENS), mode, target)
     down, pairs = alone.down, min(together, _USUAL_TOGETHER_TOKENS) * call.top_k
-    most_sets = max(alone.sets, min(_DECODE_WAVES, _STAGED_VALUES // down.segment) // down.k_waves)
+    most_sets = max(alone.sets, min(_DECODE_WAVES, _staged_values(shape.down) // down.segment) // down.k_waves)
     sets = even_share(min(pairs, _local_share(pairs, call)), most_sets)
     return replace(alone, gate_up=several.gate_up, sets=sets, together=together)
 
@@ -193,7 +195,7 @@ def _gate_up(matrix: Matrix, mode: Mode, target: Target, *, column_sets: int) ->
 def _down(matrix: Matrix, call: Call, mode: Mode, target: Target, *, column_sets: int, sets: int) -> Gemv:
     if not matrix.is_packed:
         return _unquantised(matrix, "ActFp32", most_waves=_DECODE_WAVES // sets)
-    depth, room = matrix.depth, _STAGED_VALUES // sets // 128 * 128
+    depth, room = matrix.depth, _staged_values(matrix) // sets // 128 * 128
     if target.family != "nvidia":
         segment, waves = segment_for(matrix, min(_longest_segment(matrix, column_sets), room)), _DECODE_WAVES // sets
     elif depth <= min(_NVIDIA_SEGMENT, room):
@@ -210,9 +212,14 @@ def _down(matrix: Matrix, call: Call, mode: Mode, target: Target, *, column_sets
     )
 
 
+def _staged_values(matrix: Matrix) -> int:
+    """Return how many all the waves of a workgroup may stage. A large codebook takes some of their room."""
+    return _STAGED_VALUES - max(0, codebook_bytes(matrix) - _SPARE_LDS_BYTES) // 4
+
+
 def _longest_segment(matrix: Matrix, column_sets: int) -> int:
     """The registers hold no more weights."""
-    return 768 if matrix.bits == 4 or column_sets == 1 else 384
+    return 768 if matrix.bits <= 4 or column_sets == 1 else 384
 
 
 def _unquantised(matrix: Matrix, encoding: Encoding, *, most_waves: int) -> Gemv:

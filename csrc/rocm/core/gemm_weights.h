@@ -1,0 +1,139 @@
+// A chunk of the GEMM's weights on its way through a lane's registers: requested, and unpacked a k_step at a time.
+#pragma once
+
+#include "core/gemm_tile.h"
+
+// The k_steps that surely share their scales.
+template <class Matrix, class Tile>
+constexpr int GROUP_K_STEPS_OF = larger(1, gcd(Matrix::GROUP, Tile::CHUNK) / Tile::K_STEP);
+
+template <class Matrix, class Tile>
+struct WeightChunk {
+    using Product = typename Tile::Product;
+    using Encoding = typename Tile::Encoding;
+    using Columns = typename Matrix::template Columns<Product>;
+    using Weights = Line<4 * Encoding::BYTES>[4];
+    static constexpr int GROUP = Matrix::GROUP, K_STEP = Tile::K_STEP, K_STEPS = Tile::K_STEPS;
+    static constexpr int GROUP_K_STEPS = GROUP_K_STEPS_OF<Matrix, Tile>;
+
+    const Columns& columns;
+    typename Columns::Line lines[K_STEPS];
+    typename Columns::Group groups[K_STEPS / GROUP_K_STEPS], in_use;
+
+    DEVICE void request_group(u32 chunk_k, int k_step) {
+        const u32 k = chunk_k + k_step * K_STEP;
+        groups[k_step / GROUP_K_STEPS] =
+            columns.group((GROUP % K_STEP ? k + Product::k_lane() * LINE : k) / GROUP);
+    }
+
+    // Loads return in order, so scales that are requested after their lines make the first wait for them all.
+    // But only a peeled tile has the registers to request them while the old ones are still in use.
+    DEVICE void request(u32 chunk_k, int k_step) {
+        if (Tile::PEELED && k_step % GROUP_K_STEPS == 0) request_group(chunk_k, k_step);
+        lines[k_step] = columns.line(chunk_k, k_step * K_STEP);
+        if (!Tile::PEELED && (k_step + 1) % GROUP_K_STEPS == 0) request_group(chunk_k, k_step);
+    }
+
+    DEVICE void begin_group(int k_step) { in_use = groups[k_step / GROUP_K_STEPS]; }
+    DEVICE Terms terms(int c) const { return columns.terms(in_use, c); }
+
+    DEVICE void unpack(int k_step, Weights& weights) const {
+        UNROLL for (int c = 0; c < 4; ++c) {
+            UNROLL for (int half = 0; half < 2; ++half)
+                Encoding::template unpack<typename Matrix::Format>(
+                    lines[k_step].octet(c, half), terms(c).zero,
+                    weights[c].word + half * 2 * Encoding::BYTES);
+            if constexpr (!Tile::INT8 && !Tile::SCALE_SUMS && !Matrix::ROW_MAJOR)
+                UNROLL for (u32& pair : weights[c].word)
+                    pair = multiply_fp16(pair, terms(c).scale_pair);
+            settle(weights[c]);
+        }
+    }
+
+    DEVICE void copy(int k_step, Weights& weights) const {
+        UNROLL for (int c = 0; c < 4; ++c) {
+            UNROLL for (int i = 0; i < 8; ++i) weights[c].word[i] = lines[k_step].octet(c, i / 4)[i % 4];
+            settle(weights[c]);
+        }
+    }
+};
+
+// The same for GGUF's types. A lane loads whole runs, even where it multiplies only one of their two lines.
+template <InRuns Matrix, class Tile>
+struct WeightChunk<Matrix, Tile> {
+    using Product = typename Tile::Product;
+    using Columns = typename Matrix::template Columns<Product>;
+    static constexpr int K_STEP = Tile::K_STEP, RUN_K_STEPS = RUN_K / K_STEP;
+    static_assert(Tile::SCALE_SUMS && RUN_K % K_STEP == 0 && Tile::CHUNK % RUN_K == 0);
+
+    const Columns& columns;
+    typename Columns::Run runs[Tile::CHUNK / RUN_K];
+    int group_k;
+
+    // A run's registers are free after its last k_step.
+    DEVICE void request(u32 chunk_k, int k_step) {
+        if ((k_step + 1) % RUN_K_STEPS == 0) runs[k_step / RUN_K_STEPS] = columns.run(chunk_k, k_step / RUN_K_STEPS * RUN_K);
+    }
+
+    DEVICE void begin_group(int k_step) { group_k = k_step * K_STEP; }
+    DEVICE BlockTerms terms(int c) const { return terms_at(group_k, c); }
+    DEVICE BlockTerms terms_at(int k, int c) const { return runs[k / RUN_K].terms(c, k % RUN_K / LINE); }
+
+    DEVICE void unpack(int k_step, Line<8> (&weights)[4]) const {
+        UNROLL for (int c = 0; c < 4; ++c) {
+            UNROLL for (int octet = 0; octet < K_STEP / OCTET; ++octet) {
+                u32 pairs[4];
+                runs[k_step / RUN_K_STEPS].unpack(c, k_step * K_STEP % RUN_K / OCTET + octet, pairs);
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    u32& word = weights[c].word[octet % 2 * 4 + i];
+                    word = octet < 2 || Product::k_lane() ? pairs[i] : word;
+                }
+            }
+            if (!Matrix::HAS_CODEBOOKS) settle(weights[c]);
+        }
+        if (Matrix::HAS_CODEBOOKS) settle(weights);  // Not before all look-ups are on their way.
+    }
+};
+
+// What unpacking leaves out of a k_step's weights, in units of their scale.
+template <class Matrix, class Tile, int SPAN = minimum_span<Matrix>()>
+struct GemmMinimums {
+    using Product = typename Tile::Product;
+    static constexpr int K_STEP = Tile::K_STEP, COUNT = ceil_div(K_STEP, SPAN), ROWS = Product::LANE_ROWS;
+
+    float of[COUNT][4];
+
+    static CONSTEXPR bool are_due(int k_step) { return k_step * K_STEP % SPAN == 0; }
+    static CONSTEXPR int span(int k_step, int i) { return k_step * K_STEP / SPAN + i; }
+
+    DEVICE GemmMinimums(const WeightChunk<Matrix, Tile>& weights, int k_step) {
+        if (!are_due(k_step)) return;
+        UNROLL for (int i = 0; i < COUNT; ++i)
+            UNROLL for (int c = 0; c < 4; ++c) {
+                const BlockTerms terms = weights.terms_at(span(k_step, i) * SPAN, c);
+                of[i][c] = terms.minimum * terms.inverse;
+                if (Matrix::has_minimum(c)) settle(of[i][c]);
+            }
+    }
+
+    template <class BandSums>
+    DEVICE void add(const StagedChunk<Tile, SPAN>& chunk, int band, int k_step, BandSums& sums) const {
+        if (!are_due(k_step)) return;
+        UNROLL for (int i = 0; i < COUNT; ++i)
+            UNROLL for (int row = 0; row < ROWS; ++row) {
+                const float* staged = chunk.x_sums[span(k_step, i)] + band * Tile::BAND;
+                constexpr int PIECE = smaller(ROWS, 4);
+                const float x_sum =
+                    Product::COLUMN_LANES < WAVE ? staged[Product::row(row)] : load<float, PIECE>(staged)[row % PIECE];
+                UNROLL for (int c = 0; c < 4; ++c)
+                    if (Matrix::has_minimum(c)) sums[c][row] = multiply_add(of[i][c], x_sum, sums[c][row]);
+            }
+    }
+};
+
+template <class Matrix, class Tile>
+struct GemmMinimums<Matrix, Tile, 0> {
+    DEVICE GemmMinimums(const WeightChunk<Matrix, Tile>&, int) {}
+    template <class BandSums>
+    DEVICE void add(const StagedChunk<Tile, 0>&, int, int, BandSums&) const {}
+};

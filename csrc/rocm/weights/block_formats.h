@@ -1,0 +1,200 @@
+// GGUF's types: weight = value(code) * its group's sub-scale * its block's scale + its group's minimum.
+// A type is a row of weights/formats.py, and one of three kinds of code. Each reads a run of 32 k of one column:
+//
+//   unpack(run, octet, pairs)  an octet as 4 pairs of fp16 in the order of k, each zero or a normal number
+//   terms(run, line)           what makes the weights of that line of 16 k: weight = unpacked * scale + minimum
+//   SCALE_SPAN, MINIMUM_SPAN   the k that share each term. A scale's is at most its block, and without minimums it is 0
+//
+// Neither rounds a weight. Where a sub-scale times a value is exact in fp16, `unpack` applies it, and so leaves only one
+// scale for a whole block. Indices into a run must be known when compiling.
+#pragma once
+
+#include "weights/minifloats.h"
+
+// The BlockFormat of weights/formats.py, which explains each field.
+struct BlockType {
+    int block, run_bytes, block_bytes, bits, zero, width, sign_bits, group, sub_bits, sub_step, sub_base;
+    bool has_minimum, folds;
+};
+
+// A string of bits: signs, codes, sub-scales, minimums and scale. A block of several runs keeps its scale apart.
+struct StoredRun {
+    u32 word[9], block;
+
+    DEVICE u32 field(int at, int bits) const {
+        const u32 low = word[at / 32] >> at % 32;
+        return (at % 32 + bits > 32 ? low | word[at / 32 + 1] << (32 - at % 32) : low) & ((1u << bits) - 1);
+    }
+};
+
+// value * 2^power twice, in fp16, which must hold it as a normal number.
+CONSTEXPR u32 fp16_pair_of(int value, int power = 0) {
+    u32 digits = value < 0 ? -value : value, exponent = 15 + 10 + power;
+    for (; digits < 1024; digits *= 2) --exponent;
+    return (u32(value < 0) << 15 | exponent << 10 | (digits - 1024)) * 0x00010001;
+}
+
+template <BlockType TYPE>
+struct BlockFields {
+    static constexpr int RUN_BYTES = TYPE.run_bytes, BLOCK_BYTES = TYPE.block_bytes, GROUP = TYPE.group;
+    static constexpr int SUB_BITS = TYPE.sub_bits, SUBS = SUB_BITS ? RUN_K / GROUP : 0;
+    static constexpr int CODES_AT = TYPE.sign_bits ? 32 : 0, CODE_BITS = RUN_K / TYPE.width * TYPE.bits;
+    static constexpr int SUBS_AT = CODES_AT + CODE_BITS - (TYPE.sign_bits == 7 ? SUB_BITS : 0);
+    static constexpr int MINIMUMS_AT = SUBS_AT + SUBS * SUB_BITS, SCALE_AT = MINIMUMS_AT;
+    static constexpr bool SCALES_GROUPS = SUB_BITS && !TYPE.folds;
+    static constexpr int SCALE_SPAN = SCALES_GROUPS ? GROUP : TYPE.block, MINIMUM_SPAN = TYPE.has_minimum ? GROUP : 0;
+    static constexpr u32 BOTH = 0x00010001;  // Times a half, it gives a pair of that.
+    using Codebook = NoCodebook;
+
+    // The block's scale, and then its minimum or its minimums' scale.
+    static DEVICE float block_float(const StoredRun& run, int i) {
+        return from_fp16(BLOCK_BYTES ? run.block : run.word[SCALE_AT / 32], i);
+    }
+    static DEVICE u32 of_group(const StoredRun& run, int at, int line) {
+        return run.field(at + line * LINE / GROUP * SUB_BITS, SUB_BITS);
+    }
+    static DEVICE float sub_scale(u32 stored) { return float(int(stored) * TYPE.sub_step + TYPE.sub_base); }
+
+    // The same twice, in fp16. What is stored goes on top of 1024, whose last place it fills exactly.
+    static DEVICE u32 sub_scale_pair(u32 stored) {
+        constexpr u32 STEP = fp16_pair_of(TYPE.sub_step), REST = fp16_pair_of(TYPE.sub_base - 1024 * TYPE.sub_step);
+        return multiply_add_fp16(repeat_fp16(stored | 0x6400, 0), STEP, REST);
+    }
+};
+
+// Integers of 2 to 8 bits. Even k lie in the words' low halves and odd k in the high ones, so a mask yields a pair.
+// Each half holds as many whole codes as fit, above its spare bits, and those make up the last codes. In 5 bits:
+//
+//     bit       15-11   10-6   5-1   0
+//     word 0    k 4     k 2    k 0   bit 0 of k 30
+//     word 1    k 10    k 8    k 6   bit 1 of k 30
+//
+// A masked code is a subnormal fp16. One multiply-add makes it (sub-scale * code - zero point) * 2^-14, exactly.
+template <BlockType TYPE>
+struct IntegerBlocks : BlockFields<TYPE> {
+    using Fields = BlockFields<TYPE>;
+    static constexpr int BITS = TYPE.bits, EACH = 16 / BITS, SPARE = 16 % BITS;
+    static constexpr int UNSHIFTED = smaller(3, (11 - SPARE) / BITS);  // Codes within the 11 bits that count evenly.
+
+    struct Masked {
+        u32 pair;
+        int place;  // Of the codes' lowest bit.
+    };
+
+    static DEVICE Masked masked(const StoredRun& run, int pair) {
+        constexpr u32 MASK = ((1u << BITS) - 1) * Fields::BOTH;
+        if (BITS == 8 && pair % 2) return {pick_bytes<0x4341>(run.word[pair / 2], 0), 0};
+        if constexpr (SPARE > 0)
+            if (pair >= BITS * EACH) {
+                const int first = (pair - BITS * EACH) * BITS, place = first % SPARE;
+                u32 joined = 0;
+                UNROLL for (int i = 0; i < ceil_div(BITS, SPARE); ++i) {
+                    const u32 own = ((1u << SPARE) - 1) * Fields::BOTH << i * SPARE;
+                    joined |= run.word[first / SPARE + i] << i * SPARE & own & MASK << place;
+                }
+                return {joined, place};
+            }
+        const int shift = pair % EACH / UNSHIFTED * UNSHIFTED * BITS, place = SPARE + pair % EACH * BITS - shift;
+        return {run.word[pair / EACH] >> shift & MASK << place, place};
+    }
+
+    static DEVICE float scale(const StoredRun& run, int line) {
+        const float of_block = Fields::block_float(run, 0) * 0x1p14f;
+        if constexpr (!Fields::SCALES_GROUPS) return of_block;
+        else return of_block * Fields::sub_scale(Fields::of_group(run, Fields::SUBS_AT, line));
+    }
+
+    // The weight of code 0.
+    static DEVICE float least(const StoredRun& run, int line) {
+        if constexpr (!TYPE.sub_bits) return Fields::block_float(run, 1);
+        else return -Fields::block_float(run, 1) * float(Fields::of_group(run, Fields::MINIMUMS_AT, line));
+    }
+
+    // Nearly all of a minimum comes out before any product, as a zero point: the nearest whole number of the block's
+    // scales, up to 2,048. What is left is no larger than any of the group's weights, so it cannot swamp a sum however
+    // large one input is. This is minus that zero point, times 2^-14.
+    static DEVICE float offset(const StoredRun& run, int line) {
+        constexpr int BASE = 0x44400000;  // 1.5 * 2^9, whose last place is 2^-14.
+        const float based = multiply_add(least(run, line), reciprocal(scale(run, line)), bits_as<float>(BASE));
+        return bits_as<float>(smaller(larger(bits_as<int>(based), BASE - 2048), BASE)) - bits_as<float>(BASE);
+    }
+
+    static DEVICE BlockTerms terms(const StoredRun& run, int line) {
+        BlockTerms terms = {scale(run, line), reciprocal(scale(run, line)), 0};
+        if constexpr (TYPE.has_minimum) terms.minimum = multiply_add(-offset(run, line), terms.scale, least(run, line));
+        return terms;
+    }
+
+    static DEVICE void unpack(const StoredRun& run, int octet, u32* pairs) {
+        const auto times_sub_scale = [&](u32 pair) {
+            if constexpr (!TYPE.folds) return pair;
+            else return multiply_fp16(Fields::sub_scale_pair(Fields::of_group(run, Fields::SUBS_AT, octet / 2)), pair);
+        };
+        constexpr u32 OF_ZERO = TYPE.zero ? fp16_pair_of(-TYPE.zero, -14) : 0;
+        u32 offsets;
+        if constexpr (TYPE.has_minimum) offsets = to_fp16_exact(offset(run, octet / 2), offset(run, octet / 2));
+        else offsets = times_sub_scale(OF_ZERO);
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const Masked codes = masked(run, 4 * octet + i);
+            const u32 gain = ((15 + 10 - codes.place) << 10) * Fields::BOTH;
+            pairs[i] = multiply_add_fp16(codes.pair, times_sub_scale(gain), offsets);
+        }
+    }
+};
+
+// Indices into a codebook, in the order of k. `Book` has its entries in fp16, and the kernels copy them to LDS.
+//
+// If signs lie apart, they are the first word: that of k = 8 * octet + 2 * pair + half is bit 16 * half + 4 * pair +
+// octet. Where an octet's signs have even parity, the first of them is stored flipped for a 1 in the first sub-scale.
+template <BlockType TYPE, class Book>
+struct CodebookBlocks : BlockFields<TYPE> {
+    using Fields = BlockFields<TYPE>;
+    using Codebook = Book;
+    static constexpr int ENTRY_WORDS = TYPE.width / 2, OCTET_CODES = OCTET / TYPE.width;
+
+    static DEVICE u32 parities(const StoredRun& run) {
+        u32 folded = run.word[0];
+        UNROLL for (int shift = 16; shift >= 4; shift /= 2) folded ^= folded >> shift;
+        return TYPE.sign_bits == 7 ? folded & 15 : 0;
+    }
+    static DEVICE u32 stored_sub(const StoredRun& run, int line) {
+        const bool is_hidden = TYPE.sign_bits == 7 && line * LINE < TYPE.group;
+        return is_hidden ? parities(run) : Fields::of_group(run, Fields::SUBS_AT, line);
+    }
+    static DEVICE float true_scale(const StoredRun& run, int line) {
+        if constexpr (!Fields::SCALES_GROUPS) return Fields::block_float(run, 0);
+        else return Fields::block_float(run, 0) * Fields::sub_scale(stored_sub(run, line));
+    }
+
+    // Sums are divided by the scale. So one of zero counts as 1, and its values as zero.
+    static DEVICE BlockTerms terms(const StoredRun& run, int line) {
+        const float scale = true_scale(run, line) == 0 ? 1 : true_scale(run, line);
+        return {scale, reciprocal(scale), 0};
+    }
+
+    static DEVICE void unpack(const StoredRun& run, int octet, u32* pairs) {
+        u32 gain = 0x3c003c00;  // 1
+        if constexpr (TYPE.folds) gain = Fields::sub_scale_pair(stored_sub(run, octet / 2));
+        if (true_scale(run, octet / 2) == 0) gain = 0;
+        UNROLL for (int i = 0; i < OCTET_CODES; ++i) {
+            const u32 index = run.field(Fields::CODES_AT + (octet * OCTET_CODES + i) * TYPE.bits, TYPE.bits);
+            const auto entry = look_up<Book, ENTRY_WORDS>(index);
+            UNROLL for (int j = 0; j < ENTRY_WORDS; ++j) pairs[i * ENTRY_WORDS + j] = entry[j];
+        }
+        const u32 signs = run.word[0] ^ parities(run);
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const u32 signed_gain = TYPE.sign_bits ? and_or(signs << (15 - 4 * i - octet), 0x80008000, gain) : gain;
+            pairs[i] = multiply_fp16(pairs[i], signed_gain);
+        }
+    }
+};
+
+// MXFP4, whose scale is the exponent of an fp32.
+template <BlockType TYPE>
+struct E2m1Blocks : BlockFields<TYPE> {
+    static DEVICE BlockTerms terms(const StoredRun& run, int) {
+        const u32 bits = run.field(BlockFields<TYPE>::SCALE_AT, 8) << 23;
+        return {bits_as<float>(larger(bits, 1u << 22)), invert_power_of_two(bits_as<float>(bits)), 0};
+    }
+    static DEVICE void unpack(const StoredRun& run, int octet, u32* pairs) { E2m1::unpack(run.word + octet, 0, pairs); }
+};
