@@ -24,7 +24,9 @@ with open(os.path.join(os.path.dirname(__file__), "flags.json")) as file:
 flags.table = lambda: table
 if "FAKE_CARD" in os.environ:
     from tests.serve.stand_in import model_of
-    layouts.dry_run = model_of(float(os.environ.get("FAKE_WEIGHT_GIB", 2)), context=4096)
+    sizes = {"org/large": 40}
+    usual = float(os.environ.get("FAKE_WEIGHT_GIB", 2))
+    layouts.dry_run = lambda launch: model_of(sizes.get(launch.model, usual), context=4096)(launch)
     fitting._for_architecture = lambda layout: {}
     layouts.host_memory.available_bytes, layouts.host_memory.can_lock = lambda: 16 << 30, lambda size: True
     console._QUIET_SECONDS = 0.5

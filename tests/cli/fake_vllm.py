@@ -91,6 +91,7 @@ def bench():
     wobble = {"fp32": (1, 1.01, 0.99), "cas": (1.01, 0.99, 1), "stock": (2, 1.99, 2.01)}[ARM]
     gap = 0.01 * wobble[int(options["--seed"]) % 3]
     result = {
+        "tokenizer_id": options["--tokenizer"],
         "completed": requests,
         "output_lens": [tokens] * requests,
         "errors": [""] * requests,

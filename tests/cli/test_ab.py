@@ -15,6 +15,7 @@ import pytest
 from vllm_rdna_moe.measure.server.ab import design
 from vllm_rdna_moe.serve import processes, server
 from vllm_rdna_moe.serve.console import UserError
+from vllm_rdna_moe.serve.recipe import Recipe
 
 CARD = {"FAKE_CARD": "AMD Radeon PRO V620"}
 SMALL = ("ab", "tiny.env", "--workload", "32/8", "--concurrency", "2")
@@ -290,12 +291,37 @@ def test_a_model_that_serve_started_is_an_arm_under_a_shared_prefix(tmp_path):
     assert raw["input_lens"] == [64] * 4
 
 
+def runnable(texts, model, **variables):
+    arms = design.arms(texts, emulated=False)
+    launches = {
+        arm.name: Recipe("r", {"SERVE_MODEL": model, **variables}).launch({}, (), arm.variables) for arm in arms
+    }
+    return [arm.name for arm in design.runnable(arms, launches)]
+
+
 def test_under_the_expert_cache_the_stock_arm_is_skipped_with_the_reason(capsys):
-    cached, arms = {"VLLM_RDNA_MOE_EXPERT_CACHE": "40%"}, design.arms([], emulated=False)
-    assert design.beside_the_cache(arms, {}) == arms
-    assert [arm.name for arm in design.beside_the_cache(arms, cached)] == ["fp32", "cas", "w4a8"]
+    cached = {"VLLM_RDNA_MOE_EXPERT_CACHE": "40%"}
+    assert runnable([], "org/m") == ["fp32", "cas", "w4a8", "stock"]
+    assert runnable([], "org/m", **cached) == ["fp32", "cas", "w4a8"]
     assert "Skipping the arm stock: the experts lie in host memory" in capsys.readouterr().err
-    own = design.listed(["fp32", "stock VLLM_RDNA_MOE_EXPERT_CACHE=off"])
-    assert design.beside_the_cache(own, cached) == own
+    own = ["fp32", "stock VLLM_RDNA_MOE_EXPERT_CACHE=off"]
+    assert runnable(own, "org/m", **cached) == own
     with pytest.raises(UserError, match="nothing to compare"):
-        design.beside_the_cache(design.listed(["fp32,stock"]), cached)
+        runnable(["fp32,stock"], "org/m", **cached)
+
+
+def test_the_stock_arm_is_skipped_where_its_own_model_is_a_gguf_file(capsys):
+    assert runnable([], "org/m:Q8_0") == ["fp32", "cas"]
+    assert "Skipping the arm stock: a GGUF file runs on our kernels alone" in capsys.readouterr().err
+    others = ["stock SERVE_MODEL=org/m", "http://127.0.0.1:1"]
+    assert runnable(["stock", *others], "m.gguf") == others
+    assert runnable(["stock", "stock SERVE_MODEL=m.gguf", "fp32"], "org/m") == ["stock", "fp32"]
+
+
+def test_an_arm_with_another_model_is_fitted_anew_and_the_report_says_how(shell):
+    arms = ("--arm", "fp32", "--arm", "SERVE_MODEL=org/large", "--repeats", "1")
+    done = shell.run(*SMALL, *arms, FAKE_CARDS="2", **CARD)
+
+    assert done.returncode == 0, done.stderr
+    assert ["--tensor-parallel-size" in each["argv"] for each in shell.started("server")] == [False, True]
+    assert re.search("Arm `SERVE_MODEL=org/large`: .*SERVE_TENSOR_PARALLEL_SIZE=2", report(shell))

@@ -25,7 +25,7 @@ def test_the_whole_command_reports_under_a_bad_setting(shell):
     assert "2 expert layers (0.6 GiB) in int4 group 128: our kernels" in texts
 
 
-@pytest.mark.parametrize(("name", "advice"), [("model.gguf", "as safetensors"), ("Qwen3-30B-A3B", "qwen3-30b?")])
+@pytest.mark.parametrize(("name", "advice"), [("model.gguf", "there is no file"), ("Qwen3-30B-A3B", "qwen3-30b?")])
 def test_what_is_neither_a_model_nor_a_recipe_is_told_at_once(shell, name, advice):
     done = shell.run("doctor", name)
     assert done.returncode == 1 and advice in done.stdout and done.stdout.endswith("\n1 problem found.\n")

@@ -54,6 +54,15 @@ def test_logits_that_cannot_be_compared_are_named():
         divergence.compare([(tokens, baseline, arm)])
 
 
+def test_padding_of_the_vocabulary_is_no_difference():
+    tokens, baseline, arm = window(8, seed=0)
+    padded = torch.nn.functional.pad(arm, (0, 14), value=-10)
+    assert divergence.compare([(tokens, baseline, padded)]) == divergence.compare([(tokens, baseline, arm)])
+    assert divergence.compare([(tokens, padded, baseline)]) == divergence.compare([(tokens, arm, baseline)])
+    with pytest.raises(ValueError, match="more than padding"):
+        divergence.compare([(tokens, baseline, torch.nn.functional.pad(arm, (0, 14), value=5))])
+
+
 def by_character(text, with_special):
     return [1] * with_special + list(map(ord, text)) + [2] * with_special
 

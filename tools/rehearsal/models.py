@@ -265,6 +265,8 @@ OF_RECIPE = {
     "flash-next": FLASH_NEXT,
     "flash-next-mtp2": FLASH_NEXT,
     "flash-next-pp": FLASH_NEXT,
+    "qwen3.6-35b-gguf": QWEN3_6_35B,
+    "flash-next-gguf": FLASH_NEXT,
 }
 ALL = {**OF_RECIPE, "glm-4.7-flash": GLM_4_7_FLASH, "qwen3.5-122b": QWEN3_5_122B}
 """Two models have no recipe. One stands for latent attention (MLA), and one for a name that needs the expert cache."""

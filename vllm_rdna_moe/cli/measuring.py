@@ -20,10 +20,10 @@ _PORT_HELP = "The servers' loopback port. Kept servers take it and those after i
 Words = list[str] | None
 _DECODE_HELP = "Requests that decode together, and the tokens of each one's prompt; may be repeated."
 _PREFILL_HELP = "The tokens of a prompt to read in; may be repeated."
-_QUALITY_ARMS = ("fp32", "cas", "w4a8", "VLLM_RDNA_MOE_DENSE=int8")
+_QUALITY_ARMS = "fp32, cas, w4a8, VLLM_RDNA_MOE_DENSE=int8"
 _QUALITY_ARM_HELP = (
     "fp32, cas, w4a8, stock, recipe, VAR=value, or several of these in quotes. SERVE_MODEL=NAME is another checkpoint "
-    "of the same model. Repeat it; the first is the baseline."
+    "or GGUF file of the same model. Repeat it; the first is the baseline."
 )
 _TEXT_HELP = "A text file like those that you will give the model."
 _KEEP_LOGITS_HELP = "Keep each arm's logits in this folder, and use those that are there already."
@@ -127,7 +127,7 @@ def quality(
     context: typer.Context,
     name: result_files.RecipeUnlessShown = None,
     arm: Annotated[
-        list[str] | None, typer.Option(*result_files.ARM, help=_QUALITY_ARM_HELP, show_default=", ".join(_QUALITY_ARMS))
+        list[str] | None, typer.Option(*result_files.ARM, help=_QUALITY_ARM_HELP, show_default=_QUALITY_ARMS)
     ] = None,
     text: Annotated[Path | None, typer.Option(help=_TEXT_HELP, show_default="Python's language reference")] = None,
     tokens: Annotated[
@@ -150,7 +150,7 @@ def quality(
         instrument.present(result_files.opened(FORMAT, show, output))
         return
     request = instrument.Request(
-        arms=design.compared(arm or _QUALITY_ARMS),
+        arms=design.compared(arm or []),
         text=text,
         tokens=tokens,
         window=window,

@@ -13,7 +13,8 @@ RecipeArgument = Annotated[
     str,
     typer.Argument(
         metavar="RECIPE_OR_MODEL",
-        help=f"A model's folder or Hugging Face name, a .env file, or one of: {', '.join(recipe.bundled_names())}.",
+        help="A model's folder or Hugging Face name, FILE.gguf, ORG/REPO:Q4_K_M, a .env file, or one of: "
+        f"{', '.join(recipe.bundled_names())}.",
     ),
 ]
 
@@ -52,7 +53,7 @@ def recipes(
 def doctor(
     context: typer.Context,
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="A Hugging Face name, a model's folder, or a recipe.")
+        str | None, typer.Argument(metavar="[MODEL]", help="A model or a recipe, as `rdna-moe serve` takes it.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False,
 ) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from .. import cards as targets
 from .. import settings
-from ..serve import demo_model, fitting, flags, layouts, machine, names, recipe, speculation
+from ..gguf_names import is_gguf
+from ..serve import demo_model, fitting, flags, gguf_files, layouts, machine, names, recipe, speculation
 from ..serve.console import UserError, working
 from ..serve.dry_run import DryRun, Refusal, configure, dry_run, gib
 from ..serve.layouts import Layout
@@ -49,7 +50,7 @@ def diagnose(
 
 def findings(subject: Recipe | str, place: Hardware | None, arguments: Sequence[str] = ()) -> list[Finding]:
     """Check it for these cards, or with None for no card at all."""
-    if isinstance(subject, str) and os.path.isfile(subject):  # A config under another name.
+    if isinstance(subject, str) and os.path.isfile(subject) and not is_gguf(subject):  # A config under another name.
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").symlink_to(Path(subject).absolute())
             return findings(folder, place, arguments)
@@ -65,8 +66,17 @@ def _of_recipe(written: Recipe, place: Hardware | None, arguments: Sequence[str]
     def line(flag: str | None) -> str | None:
         return written.place_of(flag, os.environ, arguments) if flag else None
 
-    # The parser stops at its first complaint, so take each flag that it complains of out, and ask again.
     launch = written.launch(os.environ, arguments)
+    if is_gguf(launch.model):  # A refusal need not wait for vLLM.
+        try:
+            names.check_model(launch.model)
+            gguf_files.check_kernels(launch)
+            yield Finding("ok", "model", f"{launch.model} is {gguf_files.read(launch)}")
+        except UserError as error:
+            yield Finding("problem", "model", _at(line("--model"), str(error)))
+            return
+
+    # The parser stops at its first complaint, so take each flag that it complains of out, and ask again.
     removed: list[str] = []
     while complaint := _refusal(launch, _parse):
         flag = _culprit(launch, complaint, _parse)

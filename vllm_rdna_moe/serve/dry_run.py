@@ -99,7 +99,7 @@ class DryRun:
     @property
     def movable_bytes(self) -> int:
         """The weights of one card that --cpu-offload-gb can move, which are those inside the decoder layers."""
-        in_layers = sum(kind.weight_bytes for kind in self.model.kinds if kind.name != "lm_head")
+        in_layers = sum(kind.weight_bytes for kind in self.model.kinds if kind.name not in ("lm_head", "embedding"))
         return in_layers // self.config.parallel_config.pipeline_parallel_size
 
     @property

@@ -8,12 +8,12 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from .. import settings
 from ..cards import GIB
 from ..families.moe.cache_sizes import PREFILL_TOKENS
-from . import demo_model, flags, layouts, machine, names, parsers, recipe
+from ..gguf_names import is_gguf
+from . import demo_model, flags, gguf_files, layouts, logs, machine, names, parsers, recipe
 from .console import UserError, note, working
 from .dry_run import BuildRefusal, Refusal, gib
 from .layouts import Layout
@@ -43,14 +43,17 @@ def fit_here(
     context: int | None = None,
     idle: bool = False,
     needs_card: bool = False,
+    forced: Mapping[str, str] | None = None,
 ) -> Recipe:
     """Return the recipe that serves what `names.identify` gave, and print the reasons. Refuse what cannot start.
 
     `context` takes the place of the longest context that fits. With `idle`, plan for cards that nothing else uses.
-    On a machine with no card, a recipe stays as it is written, or with `needs_card` is refused.
+    On a machine with no card, a recipe stays as it is written, or with `needs_card` is refused. `forced` are values
+    that the caller will put over the recipe's, such as another model.
     """
     written = as_recipe(subject)
-    launch = written.launch(os.environ, arguments)
+    launch = written.launch(os.environ, arguments, forced)
+    gguf_files.check_kernels(launch)
     flags.check(flags.parse(launch.arguments), lambda flag: written.place_of(flag, os.environ, arguments))
     environment = {**os.environ, **launch.variables}
     is_emulated = bool(settings.read(environment).emulate)
@@ -58,18 +61,24 @@ def fit_here(
     if idle:
         cards = tuple(dataclasses.replace(card, free_bytes=None) for card in cards)
 
-    if isinstance(subject, Recipe) and (
-        not cards or demo_model.is_missing(launch.model) or layouts.spans_machines(launch)
-    ):
-        chosen = subject.with_defaults(
+    is_fitted = isinstance(subject, str) or (
+        cards and not demo_model.is_missing(launch.model) and not layouts.spans_machines(launch)
+    )
+    if is_fitted or needs_card:
+        names.check_model(launch.model)
+        if is_gguf(launch.model):  # A refusal need not wait for vLLM.
+            note(f"rdna-moe: {launch.model} is {gguf_files.examine(launch)}")
+
+    if not is_fitted:
+        chosen = written.with_defaults(
             _ON_SEVERAL_RADEONS if layouts.cards_taken(launch) > 1 and not is_emulated else {}
         )
         reasons = [] if cards or is_emulated else ["there is no card here, so the recipe is not fitted to one"]
     else:
-        names.check_model(launch.model)
         place = place_for(subject, arguments, cards, environment)
-        with working(f"Fitting {written.name} to {place}, without its weights"):
-            variables = {**launch.variables, **place.variables}
+        name = names.short_name(launch.model) if forced else written.name
+        with working(f"Fitting {name} to {place}, without its weights"):
+            variables = {**(forced or {}), **launch.variables, **place.variables}
             chosen, reasons = machine.isolated(fit, subject, arguments, place, context, variables=variables)
     for text in (*reasons, *chosen.notes(os.environ)):
         note(f"rdna-moe: {text}")
@@ -80,7 +89,7 @@ def as_recipe(subject: Recipe | str, place: Hardware | None = None) -> Recipe:
     """Return a recipe as it is, or begin one for a model."""
     if isinstance(subject, Recipe):
         return subject
-    name = _short_name(subject)
+    name = names.short_name(subject)
     values = {recipe.MODEL: subject, "SERVE_SERVED_MODEL_NAME": name, **_ANYWHERE}
     if place:
         values |= (_ON_CARDS if place.is_card else _EMULATED) | (_ON_RADEONS if place.is_radeon else {})
@@ -110,8 +119,12 @@ def fit(
         layout = layouts.best_layout(written, arguments, place, context)
     except Refusal as refusal:
         # A constructor may fail only for want of real tensors. If not, the server says the same before it downloads.
-        if isinstance(refusal, BuildRefusal) and not written.is_ours:
+        # A GGUF file's layers are built from its header, and we download it before there is a server.
+        model = written.launch(os.environ, arguments).model
+        if isinstance(refusal, BuildRefusal) and not written.is_ours and not is_gguf(model):
             return written, [f"the recipe runs as written, since its model cannot be built without weights: {refusal}"]
+        if (reason := str(refusal).removeprefix(logs.OURS)).startswith(model) and is_gguf(model):
+            raise Refusal(reason) from None
         raise Refusal(f"{written.name} cannot be served: {refusal}") from None
     return settle(layout, subject, arguments, place, context)
 
@@ -124,7 +137,7 @@ def settle(
 
     layout, on_drafts = speculation.choose(layout, arguments, context)
     if short := layouts.card_shortage(layout) or layouts.host_shortage(layout.launch.model, layout.run, layout):
-        raise UserError(f"{short}. No weights were downloaded")
+        raise UserError(short + ". No weights were downloaded" * (not os.path.exists(layout.launch.model)))
     chosen = layout.recipe.with_defaults(_settings(layout, place, context))
     if isinstance(subject, str):
         chosen = chosen.with_values(_for_architecture(layout))
@@ -180,6 +193,8 @@ def _reasons(layout: Layout, launch: Launch, place: Hardware) -> Iterator[str]:
         yield f"our kernels will not run its experts: {model.left[0].reason if model.left else 'it has none'}"
     if run.config.model_config.is_multimodal_model and launch.option("--language-model-only") == "true":
         yield "it will take text alone; --no-language-model-only adds images"
+    if is_gguf(launch.model) and launch.option("--language-model-only") == "false":
+        yield "it will take text alone, as every GGUF file does here: images need the original checkpoint"
     if layout.recipe.is_ours and not launch.option("--tool-call-parser"):
         yield "we know no parser for its tool calls: an agent needs --enable-auto-tool-choice and one"
 
@@ -195,10 +210,3 @@ def _expert_cache_reasons(layout: Layout) -> Iterator[str]:
     if layout.place.is_card:
         advised = f"; --max-num-batched-tokens {PREFILL_TOKENS} reads long ones faster" * (chunk < PREFILL_TOKENS)
         yield f"prompts are read in chunks of {chunk:,} tokens, each of which copies the other experts once{advised}"
-
-
-def _short_name(model: str) -> str:
-    """Name a model as its publisher does, also when it is a folder in Hugging Face's cache."""
-    path = Path(model).absolute()
-    name = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
-    return re.sub(r"[^\w.-]+", "-", name).strip("-.").lower() or "model"

@@ -25,9 +25,12 @@ _FILE = "flags.json"
 _ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 _JSON_STRING = r'"(?:\\.|[^"\\])*"'
 _PARSER_PLUGINS = {"--tool-call-parser": "--tool-parser-plugin", "--reasoning-parser": "--reasoning-parser-plugin"}
-# llama-server's flags, and what to do here in their place.
+_NAMING = ("-m", "--model", "-hf", "-hfr", "--hf-repo")  # llama-server's ways to name the model, which work here too.
+# Its other flags, and what to do here in their place.
 _LLAMA_CPP = {
-    "-m --model-url -mu -hf -hfr --hf-repo": "give the model's folder or ORG/NAME with no flag",
+    "-hff --hf-file": "name the model as ORG/REPO/FILE.gguf",
+    "-mu --model-url": "download the file, or name one on Hugging Face as ORG/REPO:Q4_K_M",
+    "--offline": "set HF_HUB_OFFLINE=1",
     "-c --ctx-size": "use --max-model-len N",
     "-np --parallel": "use --max-num-seqs N",
     "-b --batch-size -ub": "use --max-num-batched-tokens N",
@@ -40,16 +43,26 @@ _LLAMA_CPP = {
     "-mg --main-gpu -dev --device": "set HIP_VISIBLE_DEVICES",
     "-a --alias": "use --served-model-name NAME",
     "-s": "use --seed N",
-    "--mmproj": "use --no-language-model-only",
-    "-md --model-draft --draft-max": "use --speculative-config, unless it is the model's own draft head",
+    "-mm --mmproj -mmu --mmproj-url": (
+        "leave it out, since a GGUF file serves text alone; images need the original checkpoint, with "
+        "--no-language-model-only"
+    ),
+    "-md --model-draft --spec-draft-model -hfd": "leave it out, since a draft head must be in the model's file",
+    "--spec-type --spec-draft-n-max --draft-max": (
+        "leave it out, since the model's own draft head is used where it pays; --speculative-config chooses otherwise"
+    ),
+    "--chat-template-kwargs -rea --reasoning": (
+        """use --default-chat-template-kwargs, as in '{"enable_thinking": false}'"""
+    ),
     "-cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor": (
         "leave it out, since the experts go to host memory when they must; VLLM_RDNA_MOE_EXPERT_CACHE sets how many of "
         "them the card holds"
     ),
-    "--temp --top-k --top-p --min-p --repeat-penalty --presence-penalty": (
+    "--temp --temperature --top-k --top-p --min-p --repeat-penalty --presence-penalty": (
         """set it in each request, or as in --override-generation-config '{"temperature": 0.7}'"""
     ),
-    "-t --threads --mlock --no-mmap -cb --cont-batching --cache-reuse --metrics": "leave it out",
+    "-t --threads -tb --threads-batch --mlock --no-mmap -cb --cont-batching --cache-reuse --metrics --no-mmproj "
+    "-fit --fit -kvu --kv-unified -cram --cache-ram --ctx-checkpoints --reasoning-format --no-warmup": "leave it out",
 }
 
 
@@ -198,12 +211,25 @@ def check_spelling(flag: Flag, also: Iterable[str] = ()) -> None:
     spelling, known = flag.spelling.replace("_", "-"), table()
     if spelling in known.names or spelling.startswith("-O"):  # -O3 is --optimization-level 3.
         return
-    for theirs, instead in _LLAMA_CPP.items():
-        if spelling in theirs.split():
-            raise UserError(f"{spelling} is a flag of llama.cpp's: {instead}. See docs/using/llama-cpp.md")
+    _refuse_llama_cpp([spelling])
     if not spelling.startswith("--") or sum(name.startswith(spelling) for name in known.names) != 1:
         meant = intended(spelling, also)
         raise UserError(f"vLLM has no {spelling}" + (f"; did you mean {meant}?" if meant else ""))
+
+
+def _refuse_llama_cpp(spellings: Sequence[str]) -> None:
+    """Answer for all of llama-server's flags at once, since its users bring whole command lines."""
+    advice = {each: instead for theirs, instead in _LLAMA_CPP.items() for each in theirs.split()}
+    by_advice: dict[str, list[str]] = {}
+    for spelling in spellings:
+        if spelling in advice:
+            by_advice.setdefault(advice[spelling], []).append(spelling)
+    sentences: list[str] = []
+    for instead, theirs in by_advice.items():
+        listed, being = ", ".join(theirs), "are flags of llama.cpp's" if theirs[1:] else "is a flag of llama.cpp's"
+        sentences.append(f"For {listed}: {instead}" if sentences else f"{listed} {being}: {instead}")
+    if sentences:
+        raise UserError(". ".join([*sentences, "See docs/using/llama-cpp.md"]))
 
 
 def check(given: Sequence[Flag], place_of: Callable[[str], str | None] = lambda name: None) -> None:
@@ -233,11 +259,16 @@ def split_name(arguments: Sequence[str], also: Iterable[str] = ()) -> tuple[list
     names: list[str] = []
     groups: list[list[str]] = []
     open_ended: list[list[str]] = []  # Flags that take any number of values, of which the last may be the name.
+    _refuse_llama_cpp([word.partition("=")[0].replace("_", "-") for word in arguments if is_flag(word)])
     for group in _groups(arguments):
         taken = 0
+        spelling, *attached = group[0].split("=", 1)
         if group[0] == NO_DRAFTS:
             taken = 1
             groups.append(group[:taken])
+        elif spelling in _NAMING:
+            taken = 1
+            names += attached
         elif is_flag(group[0]):
             flag = _flag(group[0])
             check_spelling(flag, also)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ..cards import GIB
 from ..families.moe import cache_sizes
+from ..gguf_names import is_gguf
 from ..plugin import host_memory
 from ..settings import EXPERT_CACHE, CacheSize
 from .dry_run import BuildRefusal, CacheRefusal, DryRun, Fit, Refusal, dry_run, expert_cache_of, gib
@@ -321,6 +322,8 @@ def _may_fit(layout: Layout) -> bool:
 def advice(layout: Layout) -> str:
     """Name each change with which a layout would fit."""
     smaller = "Choose a smaller model" if layout.run.config.quant_config else "Choose a 4-bit checkpoint of it"
+    if is_gguf(layout.launch.model):
+        smaller = "Choose a file of fewer bits, or a smaller model"
     return _would_fit([*(_settings(layout) or _offloading(layout)), *_freeing(layout)]) or smaller
 
 

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+OURS = "rdna_moe: "
+"""What the plugin begins its lines and its errors with."""
 _REPORT = "send us this log and `rdna-moe doctor --json`"
 # The process that prints one of these is gone, and leaves no Python error. vLLM's other processes may wait for it.
 _FATAL = {

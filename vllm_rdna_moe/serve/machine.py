@@ -260,6 +260,10 @@ def isolated(question: Callable[..., Answer], *arguments: Any, variables: Mappin
             return pool.submit(_ask, question, arguments, variables or {}).result()
         except BrokenProcessPool:
             raise ProbeError(f"the process that ran {question.__name__} crashed") from None
+        except KeyboardInterrupt:  # Else the pool would wait for a download to end.
+            for process in multiprocessing.active_children():
+                process.terminate()
+            raise
 
 
 def _ask(question: Callable[..., Answer], arguments: tuple[Any, ...], variables: Mapping[str, str]) -> Answer:

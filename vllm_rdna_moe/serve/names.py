@@ -3,29 +3,40 @@
 import difflib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from .. import gguf_names
+from ..gguf_names import is_gguf, on_the_hub
 from . import demo_model, recipe
 from .console import UserError
 from .recipe import Recipe
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+# As a browser shows a repository or one of its files, and as Ollama names a model there.
+_HUB_ADDRESS = re.compile(
+    rf"(?:https://)?(?:hf|huggingface)\.co/({_HUB_NAME.pattern}(?::[\w.-]+)?)(?:/(?:blob|resolve)/main(/[^?]+\.gguf))?"
+    r"/?(?:\?download=true)?"
+)
 
 
 def identify(name: str) -> Recipe | str:
-    """Return the recipe, or else the model's folder, config file or name on Hugging Face."""
+    """Return the recipe, or else the model's folder, GGUF file, config file or name on Hugging Face."""
+    if (address := _HUB_ADDRESS.fullmatch(name)) and not os.path.exists(name):
+        name = "".join(address.groups(""))
     path = Path(os.path.expanduser(name))
     if not path.is_file() and recipe.is_bundled(name):
         return recipe.load_bundled(name)
     is_file = path.exists() and not path.is_dir()  # A pipe too.
-    if is_file and path.suffix.lower() not in (".json", ".safetensors") and not _is_gguf(path):
+    if is_file and path.suffix.lower() not in (".json", ".safetensors") and not is_gguf(path):
         return recipe.load(str(path))
     if path.is_file() and (path.name == "config.json" or path.suffix == ".safetensors"):
         path = path.parent
     model = str(path) if path.exists() else os.path.expanduser(name)
     check_model(model)
-    if not path.exists() and name != demo_model.NAME and (not _HUB_NAME.fullmatch(name) or name.endswith(".env")):
-        meant = _recipe_like(name)
+    is_remote = on_the_hub(name) or (_HUB_NAME.fullmatch(name) and not name.endswith(".env"))
+    if not path.exists() and name != demo_model.NAME and not is_remote:
+        meant = f"{name}.gguf" if os.path.isfile(f"{name}.gguf") else _recipe_like(name)
         raise UserError(
             f"{name} is neither a file nor one of the recipes {', '.join(recipe.bundled_names())}, "
             f"nor a model's folder or ORG/NAME on Hugging Face{f'; did you mean {meant}?' if meant else ''}"
@@ -37,32 +48,29 @@ def check_model(model: str) -> None:
     """Refuse what vLLM would take a minute to refuse, and less clearly."""
     path = Path(model)
     if path.is_dir():
-        if not any((path / config).exists() for config in ("config.json", "params.json")):
-            files = sorted(path.glob("*.gguf"))
-            raise UserError(_instead_of_gguf(str(files[0])) if files else f"{model} holds no config.json")
-    elif _is_gguf(path):
-        raise UserError(_instead_of_gguf(model))
-    elif not path.exists() and model.startswith(("/", ".", "~", "$")):
-        hint = ": a recipe expands ~ and no variable" if model.startswith("$") else ""
+        if not is_gguf(model) and not any((path / config).exists() for config in ("config.json", "params.json")):
+            raise UserError(f"{model} holds no config.json{_meant(sorted(path.glob('*/*.gguf'))[:1])}")
+    elif not path.exists() and (model.startswith(("/", ".", "~", "$")) or (is_gguf(model) and not on_the_hub(model))):
+        beside = [each.name for each in path.parent.glob("*.gguf")]
+        close = [path.with_name(name) for name in difflib.get_close_matches(path.name, beside, n=1)]
+        hint = ": a recipe expands ~ and no variable" if model.startswith("$") else _meant(close)
         raise UserError(f"there is no file or folder {model}{hint}")
 
 
-def _is_gguf(path: Path) -> bool:
-    if path.is_file():  # Ollama's have no suffix.
-        with path.open("rb") as file:
-            if file.read(4) == b"GGUF":
-                return True
-    return bool(re.search(r"[.-]gguf(:\w+)?$", path.name, re.IGNORECASE))
+def _meant(paths: Sequence[Path]) -> str:
+    return f"; did you mean {paths[0]}?" if paths else ""
 
 
-def _instead_of_gguf(name: str) -> str:
-    meant = _recipe_like(Path(name).name)
-    example = meant or "qwen3-30b"
-    return (
-        f"{name} is GGUF, llama.cpp's format, which our kernels do not read. Download the same model as safetensors, "
-        f"with AWQ, GPTQ-Int4, W4A16, MXFP4 or NVFP4 in its name{'' if meant else '. For example'}: `rdna-moe serve "
-        f"{example}` fetches {recipe.load_bundled(example).values[recipe.MODEL]}. See docs/using/llama-cpp.md"
-    )
+def short_name(model: str) -> str:
+    """Name a model as its publisher does, also when it is a folder in Hugging Face's cache."""
+    path = Path(model).absolute()
+    name = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+    if is_gguf(model):
+        inside = gguf_names.models_among(os.listdir(path)) if path.is_dir() else []
+        name = inside[0] if len(inside) == 1 else name
+        name = gguf_names.stem(name) if gguf_names.has_suffix(name) else re.sub(r"(?i)[-_.]gguf(?=:|$)", "", name)
+        name = re.sub(r"(?<=[0-9a-f]{12})[0-9a-f]{52}$", "", name)  # Ollama names a file by its hash.
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.").lower() or "model"
 
 
 def _recipe_like(name: str) -> str | None:

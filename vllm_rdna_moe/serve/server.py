@@ -19,12 +19,13 @@ from typing import Any, NoReturn
 import requests
 
 from .. import settings
+from ..gguf_names import is_gguf
 from ..plugin import decisions
 from ..plugin.decisions import Decision, Outcome
 from ..plugin.rdna2 import radeon
-from . import demo_model, fitting, logs, names, redaction
+from . import demo_model, fitting, gguf_files, logs, names, redaction
 from .console import UserError, note
-from .processes import child
+from .processes import child, interrupt_on_termination
 from .recipe import Launch
 
 _HOST = "127.0.0.1"
@@ -83,8 +84,11 @@ def as_shell(launch: Launch) -> str:
 
 def become(launch: Launch) -> NoReturn:
     """Replace this process with the server."""
+    interrupt_on_termination()  # A download that is cut off then leaves no part of a file behind.
+    gguf_files.download(launch)
     command = serve_command(launch)
-    note("rdna-moe: starting vLLM. A first start downloads the model and compiles kernels, which takes many minutes.")
+    downloads = "" if is_gguf(launch.model) else "downloads the model and "
+    note(f"rdna-moe: starting vLLM. A first start {downloads}compiles kernels, which takes many minutes.")
     redaction.filter_output()  # vLLM prints its arguments.
     os.execve(command[0], command, {**_PATIENCE, **radeon.runtime_defaults(), **os.environ, **launch.variables})
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import settings
 from ..core import estimate
+from ..gguf_names import is_gguf
 from . import flags, layouts, machine
 from .dry_run import Refusal, gib
 from .layouts import Layout
@@ -87,7 +88,8 @@ def _with_drafts(plain: Layout, arguments: Sequence[str], context: int | None) -
         raise Refusal(f"{settings.BATCH_INVARIANT} is set, and seeded samples would depend on what was drafted")
     if plain.run.offloaded_bytes:
         raise Refusal("with --cpu-offload-gb, each draft's experts would cross the bus")
-    check_files(tensors_of(model), model.hf_text_config.num_hidden_layers)
+    if not is_gguf(plain.launch.model):  # Its config is made from its tensors, and names a head only if that is whole.
+        check_files(tensors_of(model), model.hf_text_config.num_hidden_layers)
 
     def laid_out(config: str) -> Layout:
         written = _speculating((plain.resident or plain).recipe, config)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .quality_results import Figures
 
 _ROWS_AT_ONCE = 32
+_PADDING_SHARE = 1e-3  # The most probability, on average, that tokens beyond the smaller vocabulary may have.
 
 
 def compare(windows: Iterable[tuple[Sequence[int], Tensor, Tensor]]) -> Figures:
@@ -19,7 +20,7 @@ def compare(windows: Iterable[tuple[Sequence[int], Tensor, Tensor]]) -> Figures:
     pieces = []
     for tokens, baseline, arm in windows:
         if baseline.shape != arm.shape:
-            raise ValueError(f"its vocabulary has {arm.shape[1]:,} tokens, and the baseline's {baseline.shape[1]:,}")
+            baseline, arm = _without_padding(tokens, baseline, arm)
         columns = (torch.tensor(tokens[1:]), baseline[: len(tokens) - 1], arm[: len(tokens) - 1])
         pieces += [_by_token(*rows) for rows in zip(*(each.split(_ROWS_AT_ONCE) for each in columns), strict=True)]
     by_token = torch.cat(pieces, dim=1)
@@ -37,6 +38,19 @@ def compare(windows: Iterable[tuple[Sequence[int], Tensor, Tensor]]) -> Figures:
         perplexity_change=ratio - 1,
         perplexity_change_error=ratio * _error(more_surprise),
     )
+
+
+def _without_padding(tokens: Sequence[int], baseline: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
+    """Two files of one model may pad its vocabulary to different sizes, with tokens that are never predicted."""
+    shared = min(baseline.shape[1], arm.shape[1])
+    larger = baseline if baseline.shape[1] > shared else arm
+    beyond = sum(float(rows.double().softmax(-1)[:, shared:].sum()) for rows in larger.split(_ROWS_AT_ONCE))
+    if max(tokens) >= shared or beyond > _PADDING_SHARE * len(larger):
+        raise ValueError(
+            f"its vocabulary has {arm.shape[1]:,} tokens, and the baseline's {baseline.shape[1]:,}, and the further "
+            "ones are more than padding"
+        )
+    return baseline[:, :shared], arm[:, :shared]
 
 
 def _by_token(following: Tensor, baseline: Tensor, arm: Tensor) -> Tensor:

@@ -71,7 +71,6 @@ def run(name: str, arguments: Sequence[str], asked: Sequence[Load], path: Path, 
     context = max([probing.CONTEXT, *(2 * load.context for load in asked)])  # With room for the answers.
     recipe = fitting.fit_here(names.identify(name), arguments, context=context, needs_card=True)
     launch = probing.launch(recipe, arguments, _PROFILED)
-    names.check_model(launch.model)
     interrupt_on_termination()
     found = None
     try:

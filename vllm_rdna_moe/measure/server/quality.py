@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ... import settings
+from ...gguf_names import is_gguf
 from ...serve import fitting, flags, names, redaction
 from ...serve.console import UserError, note, progress
 from ...serve.processes import interrupt_on_termination
@@ -20,6 +21,7 @@ from ...serve.recipe import Launch
 from ...serve.server import Server, ServerError, confirm_kernels
 from .. import store
 from . import probing
+from .ab import design
 from .ab import results as ab
 from .quality_results import FORMAT, Arm, Quality, render
 
@@ -88,6 +90,8 @@ class Scored:
     device: str
     kernels: list[str]
     windows: list[list[int]]
+    spelt: str = ""
+    """A hash of the text that its tokenizer makes of the windows."""
 
     def logits(self, window: int) -> "torch.Tensor":
         import torch  # Not sooner: `--show` and a mistake in the options should not wait for it.
@@ -98,7 +102,7 @@ class Scored:
 @dataclass(frozen=True)
 class Request:
     arms: Sequence[ab.Arm]
-    """The first is the baseline."""
+    """The first is the baseline. With none, those that suit the model are compared."""
     text: Path | None
     tokens: int | None
     window: int | None
@@ -114,13 +118,16 @@ class Request:
 def run(name: str, arguments: Sequence[str], request: Request, path: Path) -> None:
     """Score each arm, saving after each, and print the table."""
     subject, arguments = names.identify(name), [flags.NO_DRAFTS, *arguments]  # A text is only read.
-    written = [probing.launch(fitting.as_recipe(subject), arguments, arm.variables) for arm in request.arms]
-    tokens, window = _SIZES[settings.read({**os.environ, **written[0].variables}).emulate is not None]
+    recipe = fitting.as_recipe(subject)
+    arms = request.arms or _default_arms(recipe.launch(os.environ, arguments).model)
+    written = {arm.name: probing.launch(recipe, arguments, arm.variables) for arm in arms}
+    arms = design.runnable(arms, written)
+    tokens, window = _SIZES[settings.read({**os.environ, **written[arms[0].name].variables}).emulate is not None]
     text = read_text(request.text, request.tokens or tokens, request.window or window)
-    for launch in written:
+    for launch in written.values():
         names.check_model(launch.model)
-    recipe = fitting.fit_here(subject, arguments, context=max(probing.CONTEXT, text.window + 1), needs_card=True)
-    launches = {arm.name: probing.launch(recipe, arguments, arm.variables) for arm in request.arms}
+    recipe, by_arm = probing.fit_arms(subject, arguments, arms, context=max(probing.CONTEXT, text.window + 1))
+    launches = {arm.name: probing.launch(by_arm[arm.name], arguments, arm.variables) for arm in arms}
     interrupt_on_termination()
     found = None
     try:
@@ -135,6 +142,11 @@ def run(name: str, arguments: Sequence[str], request: Request, path: Path) -> No
             note(f"Results: {path}")
     if found and (failed := [arm.name for arm in found.arms if arm.problem]):
         raise UserError(f"{', '.join(failed)} could not be measured: the reasons are above")
+
+
+def _default_arms(model: str) -> list[ab.Arm]:
+    """A GGUF file has its own types throughout, so only the epilogue is left to choose."""
+    return design.compared(["fp32", "cas", *([] if is_gguf(model) else ["w4a8", f"{settings.DENSE}=int8"])])
 
 
 def present(found: Quality) -> None:
@@ -152,10 +164,16 @@ def _arm_by_arm(
     for index, (arm, launch) in enumerate(launches.items()):
         folder = logits / _key(launch, text)
         try:
-            log = logs.with_suffix(f".{index + 1}.log")
-            scored = _kept(folder) or _score(
-                arm, launch, text, folder=folder, log=log, start_timeout=request.start_timeout
+            scored = _kept(folder, baseline) or _score(
+                arm,
+                launch,
+                text,
+                baseline=baseline,
+                folder=folder,
+                log=logs.with_suffix(f".{index + 1}.log"),
+                start_timeout=request.start_timeout,
             )
+            folder = scored.folder
             result = _compare(arm, launch, baseline or scored, scored)
         except (ServerError, ValueError) as error:
             if baseline is None:
@@ -182,8 +200,6 @@ def _arm_by_arm(
 def _compare(name: str, launch: Launch, baseline: Scored, arm: Scored) -> Arm:
     from . import divergence
 
-    if arm.windows != baseline.windows:
-        raise ValueError("its tokenizer splits the text differently from the baseline's")
     figures = divergence.compare((tokens, baseline.logits(i), arm.logits(i)) for i, tokens in enumerate(arm.windows))
     return Arm(
         name=name,
@@ -206,29 +222,57 @@ def _key(launch: Launch, text: Text) -> str:
         [text.sha256, text.tokens, text.window],
         store.software(),
     ]
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+    return _hash(described)
 
 
-def _kept(folder: Path) -> Scored | None:
-    record = folder / _RECORD
-    return Scored(folder, **json.loads(record.read_bytes())) if record.exists() else None
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _score(name: str, launch: Launch, text: Text, folder: Path, log: Path, start_timeout: float | None) -> Scored:
-    folder.mkdir(parents=True, exist_ok=True)
+def _on_tokens_of(baseline: Scored, folder: Path) -> Path:
+    """Name the folder of an arm that read the baseline's tokens, and not those of its own tokenizer."""
+    return folder.with_name(f"{folder.name}-{_hash([baseline.windows, baseline.spelt])}")
+
+
+def _kept(folder: Path, baseline: Scored | None) -> Scored | None:
+    for each in (folder, _on_tokens_of(baseline, folder)) if baseline else (folder,):
+        if (each / _RECORD).exists():
+            scored = Scored(each, **json.loads((each / _RECORD).read_bytes()))
+            if baseline is None or scored.windows == baseline.windows:
+                return scored
+    return None
+
+
+def _score(
+    name: str,
+    launch: Launch,
+    text: Text,
+    *,
+    baseline: Scored | None,
+    folder: Path,
+    log: Path,
+    start_timeout: float | None,
+) -> Scored:
+    """A GGUF file's tokenizer may have its checkpoint's tokens, and still split a text in another way."""
     with probing.started(launch, log, f"Starting {name}", start_timeout) as server:
         _confirm(server)
         limits = probing.ask(server, "describe")
         if text.window >= limits["context"]:
             raise UserError(f"--context {text.window} must be under the server's --max-model-len, {limits['context']}")
         windows = text.windows(lambda piece, whole: _tokens(server, piece, whole))
+        if baseline and windows != baseline.windows:
+            if _spelt(server, baseline.windows) != baseline.spelt:
+                raise ValueError("its tokenizer has other tokens than the baseline's")
+            note(f"{name} splits the text differently from the baseline, and is given the baseline's tokens.")
+            windows, folder = baseline.windows, _on_tokens_of(baseline, folder)
+        folder.mkdir(parents=True, exist_ok=True)
         needed, free = 2 * limits["vocabulary"] * sum(map(len, windows)), shutil.disk_usage(folder).free
         if needed > free:
             raise UserError(
                 f"an arm's logits take {needed / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free: "
                 "pass fewer --tokens, or --keep a folder on another disk"
             )
-        scored = Scored(folder, limits["device"], probing.kernels(server), windows)
+        scored = Scored(folder, limits["device"], probing.kernels(server), windows, _spelt(server, windows))
         with progress() as bar:
             task = bar.add_task("Reading the text", total=len(windows))
             for index in range(len(windows)):
@@ -248,6 +292,10 @@ def _confirm(server: Server) -> None:
 
 def _tokens(server: Server, text: str, with_special: bool) -> list[int]:
     return probing.post(server, "/tokenize", prompt=text, add_special_tokens=with_special)["tokens"]
+
+
+def _spelt(server: Server, windows: list[list[int]]) -> str:
+    return _hash([probing.post(server, "/detokenize", tokens=window)["prompt"] for window in windows])
 
 
 def _read(server: Server, scored: Scored, index: int) -> None:

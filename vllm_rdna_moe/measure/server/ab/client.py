@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ....serve import demo_model, redaction
+from ....gguf_names import is_gguf
+from ....serve import demo_model, gguf_files, redaction
 from ....serve.logs import failure_in
 from ....serve.processes import child
 from ....serve.recipe import Launch
@@ -77,7 +78,7 @@ def bench(server: Endpoint, arm: Arm, launch: Launch, load: Load, seed: int, raw
     options = {
         "--base-url": server.url,
         "--model": model["id"],
-        "--tokenizer": launch.option("--tokenizer") or (demo_model.provide(launch.model) if arm.url else model["root"]),
+        "--tokenizer": launch.option("--tokenizer") or _tokenizer(launch, root=None if arm.url else model["root"]),
         "--dataset-name": "random",
         "--random-prefix-len": load.prefix_tokens,
         "--random-input-len": load.input_tokens,
@@ -102,8 +103,15 @@ def bench(server: Endpoint, arm: Arm, launch: Launch, load: Load, seed: int, raw
         if client.returncode or not Path(scratch, raw.name).exists():
             raise ServerError(f"vllm bench serve failed: {failure_in(log)}")
         result = redaction.document(json.loads(Path(scratch, raw.name).read_bytes()))
+    if is_gguf(launch.model) and not launch.option("--tokenizer"):  # Its folder is in the user's home.
+        result["tokenizer_id"] = redaction.address(launch.model)
     raw.write_text(json.dumps(result))
     return metrics(result, load, exact=not arm.url)
+
+
+def _tokenizer(launch: Launch, root: str | None) -> str:
+    """`root` is where a server of ours says that its model is."""
+    return gguf_files.tokenizer_folder(launch) if is_gguf(launch.model) else root or demo_model.provide(launch.model)
 
 
 def metrics(result: Mapping[str, Any], load: Load, exact: bool = True) -> Metrics:

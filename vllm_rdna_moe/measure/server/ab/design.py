@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from .... import settings
+from ....gguf_names import is_gguf
 from ....serve import flags, machine, recipe, speculation
 from ....serve.console import UserError, note
 from ....serve.machine import versions
@@ -21,6 +22,8 @@ NAMED_ARMS = {
     "drafts": {speculation.VARIABLE: speculation.speculative_config()},
 }
 NAMED_WORKLOADS = {"agent": "16k+512/256"}
+MEMORY_SHARE = "--gpu-memory-utilization"
+"""Fitting's choice of it follows what is free, so it is no part of what a run must keep to resume."""
 TOKENS = r"\s*(\d{1,9}k?)\s*"
 """Matches what `token_count` reads."""
 
@@ -85,28 +88,53 @@ def compared(texts: Sequence[str]) -> list[Arm]:
 
 
 def arms(texts: Sequence[str], emulated: bool) -> list[Arm]:
-    chosen = compared(texts or ["fp32", "cas", "w4a8", *([] if emulated else ["stock"])])
-    if emulated and any("experts" not in settings.read(each.variables).kernels_on("rdna2") for each in chosen):
+    return compared(texts or ["fp32", "cas", "w4a8", *([] if emulated else ["stock"])])
+
+
+def check_emulated(chosen: Sequence[Arm]) -> None:
+    if any("experts" not in settings.read(each.variables).kernels_on("rdna2") for each in chosen):
         raise UserError("there is no stock arm on the emulator, where vLLM's own 4-bit experts cannot run")
-    return chosen
 
 
-def beside_the_cache(chosen: Sequence[Arm], environment: Mapping[str, str]) -> list[Arm]:
-    """Leave out, and say so, each arm that would have the expert cache without our expert kernels."""
+def runnable(chosen: Sequence[Arm], launches: Mapping[str, recipe.Launch]) -> list[Arm]:
+    """Leave out, and say so, each arm whose settings cannot serve the model of its launch."""
     kept = []
     for each in chosen:
-        asked = settings.read({**environment, **each.variables, EXPERT_CACHE: ""})
-        size = settings.read({EXPERT_CACHE: {**environment, **each.variables}.get(EXPERT_CACHE, "")}).expert_cache
-        if size and not each.url and "experts" not in asked.kernels_on("rdna2"):
-            note(
-                f"Skipping the arm {each.name}: the experts lie in host memory ({EXPERT_CACHE}={size}), and vLLM's own "
-                "kernels cannot run them from the cache."
-            )
+        if not each.url and (reason := _obstacle(each, launches[each.name])):
+            note(f"Skipping the arm {each.name}: {reason}.")
         else:
             kept.append(each)
     if len(kept) < min(len(chosen), 2):
         raise UserError("that leaves nothing to compare: name other arms")
     return kept
+
+
+def _obstacle(chosen: Arm, launch: recipe.Launch) -> str | None:
+    asked = settings.read({**os.environ, **launch.variables})
+    if is_gguf(launch.model):
+        own = settings.read(chosen.variables)
+        if own.gguf_obstacle():
+            return f"a GGUF file runs on our kernels alone. With {recipe.MODEL}=CHECKPOINT, an arm runs on vLLM's own"
+        if own.int8_activations:
+            return "int8 activations are for int4 checkpoints, and a GGUF file does not use them"
+    if asked.expert_cache and "experts" not in asked.kernels_on("rdna2"):
+        return (
+            f"the experts lie in host memory ({EXPERT_CACHE}={asked.expert_cache}), and vLLM's own kernels cannot run "
+            "them from the cache"
+        )
+    return None
+
+
+def with_own_fit(chosen: Arm, launch: recipe.Launch, common: recipe.Launch) -> Arm:
+    """For the record, add to an arm's settings all in which fitting its own model departed from the `common` launch."""
+
+    def spelt(one: recipe.Launch) -> dict[str, str]:
+        given = flags.parse(one.without(MEMORY_SHARE).arguments)
+        return {**one.variables, **{recipe.variable_name(flag.name): flag.value for flag in given}}
+
+    own, others = spelt(launch), spelt(common)
+    changed = {name: own.get(name, "") for name in sorted(own.keys() | others) if own.get(name) != others.get(name)}
+    return chosen.model_copy(update={"variables": {**chosen.variables, **changed}})
 
 
 def check_experts(chosen: Arm, environment: Mapping[str, str]) -> None:

@@ -12,18 +12,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .... import settings
-from ....serve import fitting, flags, names, redaction
+from ....serve import fitting, flags, gguf_files, names, redaction
 from ....serve import server as servers
 from ....serve.console import UserError, note, progress
 from ....serve.processes import interrupt_on_termination
-from ....serve.recipe import MODEL, Launch, Recipe
+from ....serve.recipe import MODEL, Launch
 from ....serve.server import Endpoint, Server, ServerError, confirm_kernels
 from ... import store
 from .. import probing
 from . import client, design
 from .results import FILE, FORMAT, Arm, Cell, Failure, Load, Results, Setup, Visit, open_folder
-
-_MEMORY_SHARE = "--gpu-memory-utilization"
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,16 @@ def plan(
     subject = names.identify(name)
     recipe = fitting.as_recipe(subject)
     written = recipe.launch(os.environ, arguments)
-    arms = design.arms(arm_texts, emulated=bool(settings.read({**os.environ, **written.variables}).emulate))
+    is_emulated = bool(settings.read({**os.environ, **written.variables}).emulate)
+    arms = design.arms(arm_texts, emulated=is_emulated)
     chosen = design.listed(only)
     if strangers := [arm.name for arm in chosen if arm not in arms]:
         raise UserError(f"--only {strangers[0]}: the arms are {', '.join(arm.name for arm in arms)}")
-    arms = design.beside_the_cache(arms, {**os.environ, **written.variables})
-    _launches(recipe, arguments, arms, loads)  # Fitting takes a while, which a mistake should not wait for.
+    launches = {arm.name: recipe.launch(os.environ, arguments, arm.variables) for arm in arms}
+    arms = design.runnable(arms, launches)
+    if is_emulated:
+        design.check_emulated(arms)
+    _check(arms, chosen, launches, loads)  # Fitting takes a while, which a mistake should not wait for.
     for offset in range((len(arms) if keep_servers else 1) if port else 0):
         servers.free_port(port + offset)
     servers.vllm_program()
@@ -66,24 +68,28 @@ def plan(
         idle = all(arm.url for arm in chosen or arms)  # That server holds the card now, and leaves before ours start.
         has_other_model = any(MODEL in arm.variables for arm in arms)  # Its files may hold no draft head.
         fitted_to = [flags.NO_DRAFTS, *arguments] if has_other_model else arguments
-        recipe = fitting.fit_here(subject, fitted_to, context=context, idle=idle, needs_card=True)
+        recipe, by_arm = probing.fit_arms(subject, fitted_to, arms, context=context, idle=idle)
+        launches = {arm.name: by_arm[arm.name].launch(os.environ, arguments, arm.variables) for arm in arms}
+        arms = design.runnable(arms, launches)  # Fitting may have chosen the expert cache.
+        _check(arms, chosen, launches, loads)
     recorded = recipe.launch(os.environ, arguments).without("--port", "--api-key")
-    arms = design.beside_the_cache(arms, {**os.environ, **recorded.variables})  # Fitting may have chosen it.
-    if not (due := [arm for arm in arms if arm in chosen or not chosen]):
-        raise UserError("--only names no arm that can run under the expert cache")
-    if not written.option(_MEMORY_SHARE):  # Fitting's choice follows what is free, and a run must still resume.
-        recorded = recorded.without(_MEMORY_SHARE)
-    setup = design.setup(recipe.name, recorded, chosen=arms, planned=loads, keep_servers=keep_servers)
-    return Plan(setup=setup, launches=_launches(recipe, arguments, arms, loads), due=due, port=port)
+    if not written.option(design.MEMORY_SHARE):
+        recorded = recorded.without(design.MEMORY_SHARE)
+    as_fitted = [
+        design.with_own_fit(arm, launches[arm.name], common=recipe.launch(os.environ, arguments, arm.variables))
+        for arm in arms
+    ]
+    setup = design.setup(recipe.name, recorded, chosen=as_fitted, planned=loads, keep_servers=keep_servers)
+    return Plan(setup=setup, launches=launches, due=[arm for arm in arms if arm in chosen or not chosen], port=port)
 
 
-def _launches(recipe: Recipe, arguments: Sequence[str], arms: list[Arm], loads: list[Load]) -> dict[str, Launch]:
-    launches = {arm.name: recipe.launch(os.environ, arguments, arm.variables) for arm in arms}
+def _check(arms: list[Arm], only: list[Arm], launches: Mapping[str, Launch], loads: list[Load]) -> None:
+    if only and not any(arm in only for arm in arms):
+        raise UserError("--only names no arm that can run")
     for arm in arms:
         design.check_experts(arm, {**os.environ, **launches[arm.name].variables})
         if not arm.url and (length := launches[arm.name].option("--max-model-len") or "").isdecimal():
             design.check_context(loads, int(length))
-    return launches
 
 
 @contextlib.contextmanager
@@ -198,6 +204,9 @@ class Runner:
             if results.missing(arm, repeat)
         ]
         (self._folder / "logs").mkdir(exist_ok=True)
+        started = (self._launches[arm.name] for arm, _ in visits if not arm.url)
+        for launch in {each.model: each for each in started}.values():
+            gguf_files.download(launch)
         with self._bar, contextlib.ExitStack() as stack:
             if results.setup.keep_servers:
                 self._start_all(visits, stack)
