@@ -28,11 +28,12 @@ def all_repairs() -> list[Repair]:
     """List the repairs of every platform: start-up's, and those that our platform and our worker make themselves."""
     from vllm_rdna_moe.plugin import startup
     from vllm_rdna_moe.plugin.emulated import worker
+    from vllm_rdna_moe.plugin.gguf import arguments
     from vllm_rdna_moe.plugin.rdna2 import platform
 
     rdna2 = [*platform.REPAIRS, *startup.repairs_for("rdna2")]
     emulated = [*startup.repairs_for("emulated"), *worker.REPAIRS, worker.STAY_EAGER]
-    return list(dict.fromkeys([*rdna2, *emulated]))
+    return list(dict.fromkeys([*rdna2, *emulated, arguments.REPAIR]))
 
 
 def all_patches() -> dict[Patch, list[str]]:

@@ -88,6 +88,10 @@ class Settings:
     expert_cache: CacheSize | None = None
     """The experts lie in host memory, and each card caches this much of them."""
 
+    def is_on(self, *, has_radeon: bool) -> bool:
+        """Tell whether the plugin does anything in vLLM."""
+        return bool(self.emulate or has_radeon) if self.enabled is None else self.enabled
+
     def kernels_on(self, generation: Generation) -> frozenset[str]:
         """Return the kernel families that vLLM gets from us on a card of this generation."""
         if self.enabled is False:

@@ -144,7 +144,7 @@ def build(
             hidden_size=hidden,
             intermediate_size=intermediate,
             params_dtype=dtype,
-            quant_config=vllm_quant_config(config, method, files),
+            quant_config=vllm_quant_config(config, method, files) if isinstance(config, dict | None) else config,
             prefix=name,
             tp_size=ranks,
             dp_size=1,

@@ -96,7 +96,7 @@ def test_16_bit_experts_that_we_cannot_serve_are_left_even_where_our_kernels_are
 
 def test_awqs_list_of_unconverted_modules():
     config = AWQ | {"modules_to_not_convert": ["gate", *in_layer(0)]}
-    assert build(config).quant_method.stored == "fp16"
+    assert build(config).quant_method.loader.stored == "fp16"
     assert build(config, name="model.layers.1.mlp.experts").quant_method.method_name == "RdnaMoEMethod"
 
 
@@ -250,7 +250,7 @@ MTP = SimpleNamespace(
 def test_16_bit_experts_are_ours_on_rdna2_on_request_and_in_a_draft_head(card, asked, name, on_radeon, setting):
     on_radeon(card)
     setting(**asked)
-    assert build(None, name=name, engine={"speculative_config": MTP}).quant_method.stored == "fp16"
+    assert build(None, name=name, engine={"speculative_config": MTP}).quant_method.loader.stored == "fp16"
 
 
 @pytest.mark.parametrize("card", ["gfx1100", "gfx1201"])

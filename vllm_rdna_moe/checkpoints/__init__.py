@@ -66,8 +66,7 @@ class Checkpoint:
         check_keys(method, config)
         self._method = method
         self._config = config
-        self._files = Files(dtypes, shapes)
-        self._spell = spell
+        self._files = Files(dtypes, shapes, spell)
         self._zero_checks: dict[tuple[str, str | None], Callable[[Tensor], None] | None] = {}
 
     @property
@@ -79,7 +78,7 @@ class Checkpoint:
 
     def linear(self, name: str, parts: Sequence[str] = (), inputs: int | None = None) -> Scheme:
         """Return the scheme of a dense layer, into which vLLM may have fused `parts`, or raise `Declined`."""
-        modules = [replace(module, inputs=inputs) for module in self._find_parts(name, parts)]
+        modules = [replace(module, inputs=inputs) for module in self._files.parts(name, parts)]
         first, *others = self._schemes(modules)
         if self._files and not any(module.tensors for module in modules):
             raise Declined("the files hold no tensors under its name")
@@ -153,20 +152,8 @@ class Checkpoint:
         is_symmetric = settings.get("sym", True) and settings.get("bits", 16) <= 8
         return Gptq(settings["bits"]).require_symmetric if is_symmetric else None
 
-    def _find_parts(self, name: str, parts: Sequence[str]) -> list[Module]:
-        """Return what the files hold of a layer. A part may be absent: Gemma 4 uses some layers' keys as values."""
-        whole, parent = self._find(name), name.rpartition(".")[0]
-        if whole.tensors or not parts:
-            return [whole]
-        modules = [self._find(f"{parent}.{part}") for part in parts]
-        return [module for module in modules if module.tensors] or modules
-
-    def _find(self, name: str) -> Module:
-        spelt = self._spell(name)
-        return self._files.find(spelt) or self._files.find(name) or Module(spelt)
-
     def _find_experts(self, name: str) -> Module:
-        layer = self._find(name if name.endswith(".experts") else f"{name}.experts")
+        layer = self._files.experts(name)
         if not layer.tensors and self._mentions_mixtrals_block:  # vLLM calls it `mlp` without declaring so.
             return Module(layer.name.replace(".mlp.experts", ".block_sparse_moe.experts"))
         return layer

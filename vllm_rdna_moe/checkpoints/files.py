@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
@@ -97,7 +97,14 @@ def split_name(tensor: str) -> tuple[str, str]:
 class Files:
     """The tensors of a checkpoint, by module. A layer of experts is one module."""
 
-    def __init__(self, dtypes: Mapping[str, str], shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+    def __init__(
+        self,
+        dtypes: Mapping[str, str],
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        spell: Callable[[str], str] = str,
+    ) -> None:
+        """`spell` undoes the renaming that a model declares to vLLM."""
+        self._spell = spell
         self._modules: dict[str, dict[str, str]] = defaultdict(dict)
         self._shapes: dict[str, dict[str, Sequence[int]]] = defaultdict(dict)
         self._true_names: dict[str, str] = {}  # Only Granite's differ from the name that finds them.
@@ -113,6 +120,22 @@ class Files:
 
     def __bool__(self) -> bool:
         return bool(self._modules)
+
+    def parts(self, name: str, parts: Sequence[str]) -> list[Module]:
+        """Return what the files hold of a layer. A part may be absent: Gemma 4 uses some layers' keys as values."""
+        whole, parent = self._module(name), name.rpartition(".")[0]
+        if whole.tensors or not parts:
+            return [whole]
+        modules = [self._module(f"{parent}.{part}") for part in parts]
+        return [module for module in modules if module.tensors] or modules
+
+    def experts(self, name: str) -> Module:
+        return self._module(name if name.endswith(".experts") else f"{name}.experts")
+
+    def _module(self, name: str) -> Module:
+        """Return the module that vLLM calls so. It has no tensors if the files lack it."""
+        spelt = self._spell(name)
+        return self.find(spelt) or self.find(name) or Module(spelt)
 
     def find(self, name: str) -> Module | None:
         """Return the module of that name, or else the likest in its place, of those that differ in a single part."""

@@ -37,11 +37,16 @@ class Unquantised(Declined):
 class CheckpointError(ValueError):
     """A checkpoint cannot be read rightly: its config is not understood, or its tensors are not what that promises."""
 
+    fault: str | None = None
+    """Its place and its cause, without the advice."""
+
     @classmethod
     def at(cls, where: str, what: object) -> "CheckpointError":
         """Return the error as the user sees it."""
         way_out = f"To try vLLM's own loader, set {KERNELS}=none, or {ENABLED}=0 to turn off the whole plugin."
-        return cls(f"rdna_moe: {where}: {what}. {way_out}")
+        error = cls(f"rdna_moe: {where}: {what}. {way_out}")
+        error.fault = f"{where}: {what}"
+        return error
 
 
 Config = Mapping[str, Any]

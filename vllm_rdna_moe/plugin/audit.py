@@ -78,6 +78,8 @@ class Watched(Tensor):
     def use(self) -> None:
         self.__class__ = Tensor  # type: ignore[assignment]
         vars(self).pop("on_use")()
+        if values := vars(self).pop("deferred_values", None):
+            self.data = values()
 
     def excuse(self) -> None:
         """Note that the model has said that it has no use for the tensor."""
@@ -93,6 +95,13 @@ class Watched(Tensor):
                 if isinstance(each, Watched):
                     each.use()
             return func(*args, **kwargs or {})
+
+
+def deferred(shape: tuple[int, ...], dtype: torch.dtype, values: Callable[[], Tensor]) -> Tensor:
+    """Return a tensor that takes no memory, and gets its `values` only if the model wants them while it is watched."""
+    tensor = torch.tensor(torch.nan, dtype=dtype, device="cpu").expand(shape)
+    vars(tensor)["deferred_values"] = values
+    return tensor
 
 
 def excuse_what_is_dropped_by_name(stock: Callable[..., Weights], mapper: Any, weights: Weights) -> Weights:
@@ -153,7 +162,7 @@ class Ledger:
     def require_all_used(self, role: Role) -> None:
         """Raise `CheckpointError` for a tensor that no rank has used. All ranks must call this together."""
         self._count_what_is_kept()
-        used, excused = _on_any_rank(self._used, role), _on_any_rank(self._excused, role)
+        used, excused = on_any_rank(self._used, role), on_any_rank(self._excused, role)
         running = {_part(name) for name in used}
         # A model may drop whole modules by name, but no tensor of a projection or a norm that runs.
         with_weights = {module for module, _, leaf in (name.rpartition(".") for name in used) if leaf in _WEIGHTS}
@@ -179,7 +188,7 @@ class Ledger:
                 tensor.use()
 
 
-def _on_any_rank(names: set[str], role: Role) -> set[str]:
+def on_any_rank(names: set[str], role: Role) -> set[str]:
     """Return the union of the ranks' sets. A draft lies on the last pipeline stage alone."""
     groups = [get_ep_group() if role.has_experts else get_tp_group()]
     for group in groups if role.is_draft else [*groups, get_pp_group()]:

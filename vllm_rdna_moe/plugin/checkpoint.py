@@ -19,11 +19,12 @@ from vllm.transformers_utils import config as hub_config
 from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
 from ..checkpoints import Checkpoint, CheckpointError, Declined, Scheme, Unquantised, check_keys
+from ..checkpoints.gguf import METHOD
 from ..core.checks import TYPE_NAMES
 from .families import Weights
 from .patching import Patch
 
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # These hold weights as vLLM's kernels laid them out, not as the checkpoint did.
 _PROCESSED_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache", "modelexpress")
 _INDEX = "model.safetensors.index.json"
@@ -124,10 +125,15 @@ class _Origin:
 def linear_scheme(quant_config: Any, name: str, inputs: int | None = None) -> Scheme:
     """Return how the dense layer that vLLM calls `name` is stored, or raise `Declined`. `inputs` is over all ranks."""
     checkpoint, leaf = checkpoint_of(quant_config), name.rpartition(".")[2]
-    parts = quant_config.packed_modules_mapping.get(leaf) or _FUSED.get(leaf, ())
+    parts = quant_config.packed_modules_mapping.get(leaf) or FUSED.get(leaf, ())
     if not checkpoint.has_files and _uses_keys_as_values(_origin(quant_config).model):
         parts = [part for part in parts if part != "v_proj"]  # A list of modules cannot name one that is absent.
     return checkpoint.linear(name, parts, inputs)
+
+
+def is_gguf(quant_config: Any) -> bool:
+    """Tell whether a quantisation config is ours for a GGUF file, which chooses each layer's method itself."""
+    return quant_config is not None and quant_config.get_name() == METHOD
 
 
 def checkpoint_of(quant_config: Any) -> Checkpoint:
@@ -228,7 +234,7 @@ def _read(quant_config: Any, model: Any) -> Checkpoint:
         method,
         stored,
         dtypes={name: header["dtype"] for name, header in tensors.items()},
-        spell=_speller(model),
+        spell=speller(model_class(quant_config)),
         shapes={name: header["shape"] for name, header in tensors.items()},
     )
 
@@ -247,10 +253,17 @@ def _stored(quant_config: Any, model: Any) -> Any:
     return stored
 
 
-def _speller(model: Any) -> Callable[[str], str]:
+def model_class(quant_config: Any) -> type | None:
+    """Return vLLM's class of the model that a quantisation config was read for, if it was read for one."""
     from vllm.model_executor.model_loader.utils import get_model_cls
 
-    mapper = getattr(get_model_cls(model), "hf_to_vllm_mapper", None)
+    model = _origin(quant_config).model
+    return None if model is None else get_model_cls(model)
+
+
+def speller(model: type | None) -> Callable[[str], str]:
+    """Return what undoes the renaming that a model's class declares."""
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
     return str if mapper is None else _Unmapper(mapper.orig_to_new_prefix, mapper.orig_to_new_substr)
 
 

@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 
 from .. import cards, settings
 from ..checkpoints import Declined
+from ..checkpoints.gguf import METHOD
 from ..core import self_check
 from ..runtime import device_for
 from ..settings import snapshot
@@ -56,6 +57,7 @@ class Hook:
 
 
 _on: dict[str, Hook] = {}
+_no_gguf: str | None = "the plugin has not started"
 
 
 def is_on(family: str) -> bool:
@@ -77,6 +79,27 @@ def install(wanted: Collection[str]) -> None:
     _log.info("rdna_moe: kernel families: %s", ", ".join(_on) or "none")
     if snapshot().expert_cache:
         _install_expert_cache()
+    global _no_gguf
+    _no_gguf = _install_gguf(wanted)
+
+
+def why_no_gguf() -> str | None:
+    """Say why a GGUF file cannot run in this process, if it cannot."""
+    return _no_gguf
+
+
+def _install_gguf(wanted: Collection[str]) -> str | None:
+    """Return the reason, if that cannot be done. Where `linear` is off by default, it still serves such a file."""
+    for family in settings.GGUF_FAMILIES:
+        if not is_on(family) and (family in wanted or family == "experts"):
+            return f"those of the family {family} are off"
+    try:
+        for patch in () if is_on("linear") else _module("linear").HOOK.patches:
+            patch.check()
+        patching.install(_module("gguf.loading").PATCHES)
+    except _MOVED as error:
+        return _reason(error)
+    return None
 
 
 def _install_expert_cache() -> None:
@@ -123,11 +146,11 @@ def _reason(error: Exception) -> str:
 
 
 def patches() -> dict[str, Sequence[Patch]]:
-    """List the patches of each guard, of the expert cache and of each family."""
+    """List the patches of each guard, of the expert cache, of GGUF files and of each family."""
     groups = {name: (*_module(name).PATCHES, *getattr(_module(name), "MODEL_PATCHES", ())) for name in _GUARDS}
     hooks = {name: _module(name).HOOK for name in settings.KERNEL_FAMILIES}
-    cache = _module("experts.cache")
-    groups["expert_cache"] = (*cache.PATCHES, *cache.WORKER_PATCHES)
+    for name, module in (("expert_cache", _module("experts.cache")), ("gguf", _module("gguf.loading"))):
+        groups[name] = (*module.PATCHES, *module.WORKER_PATCHES)
     return {**groups, **{name: (*hook.patches, *hook.model_patches) for name, hook in hooks.items()}}
 
 
@@ -137,14 +160,21 @@ def take_weights(model: Any, weights: Weights) -> Weights:
     return weights
 
 
+def _serving(model_config: Any) -> dict[str, Hook]:
+    """Return the families that run layers of a model. A GGUF file's dense layers have no kernel but ours."""
+    if model_config.quantization != METHOD:
+        return dict(_on)
+    return {name: _module(name).HOOK for name in settings.KERNEL_FAMILIES if name in (*_on, *settings.GGUF_FAMILIES)}
+
+
 def adopt(model: Any, model_config: Any) -> None:
-    for hook in _on.values():
+    for hook in _serving(model_config).values():
         hook.adopt(model, model_config)
 
 
 def describe(model: Any, model_config: Any, *, even_if_off: bool = False) -> list[Decision]:
     """Return each layer's record. Where two families describe one layer, it is the first's that is on."""
-    hooks = dict(_on)
+    hooks = _serving(model_config)
     for family in settings.KERNEL_FAMILIES if even_if_off else ():
         with contextlib.suppress(*_MOVED):  # It has declined, and the log has said so.
             hooks.setdefault(family, _module(family).HOOK)
@@ -159,7 +189,8 @@ def finish(model: Any, described: Sequence[Decision], device: torch.device) -> N
     """Check the kernels of a model that is loaded, and only then say that they run."""
     for hook in _on.values():
         hook.check(model, device)
-    decisions.publish([_outcome(family, described, device) for family in _on])
+    serving = dict.fromkeys([*_on, *(each.family for each in described if each.ours)])
+    decisions.publish([_outcome(family, described, device) for family in serving])
 
 
 def _outcome(family: str, described: Sequence[Decision], device: torch.device) -> Outcome:
@@ -167,7 +198,7 @@ def _outcome(family: str, described: Sequence[Decision], device: torch.device) -
     summary = f"{family}: no layer runs on our kernels"
     if taken := [each for each in own if each.ours]:
         place = device_for(device).target.name + (" (emulated)" if snapshot().emulate else "")
-        summary = _on[family].summarise(taken, place)
+        summary = _module(family).HOOK.summarise(taken, place)
     if left := sum(each.reason is not None for each in own):
         summary += f"; {left} left to vLLM"
     return Outcome(family=family, summary=summary, decisions=own)

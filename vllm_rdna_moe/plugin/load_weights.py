@@ -42,6 +42,8 @@ _log = logging.getLogger("vllm.rdna_moe")
 
 def _follow_the_files(stock: Callable[..., Any], quant_config: Any, layer: Any, prefix: str) -> Any:
     """Keep a layer in 16 bits if its tensors will arrive so, and refuse one that vLLM's kernel would misread."""
+    if checkpoint.is_gguf(quant_config):
+        return stock(quant_config, layer, prefix=prefix)
     if type(layer) is VocabParallelEmbedding and _arrives_in_16_bits(quant_config, prefix):
         return None
     is_dense = isinstance(layer, LinearBase | ParallelLMHead)
@@ -117,7 +119,7 @@ class CheckedLoad:
 
     def __init__(self, model: Any, role: Role, quant_config: Any, dtype: torch.dtype) -> None:
         self._model, self._stock = model, model.load_weights
-        self._role, self._quant_config, self._dtype = role, quant_config, dtype
+        self.role, self._quant_config, self._dtype = role, quant_config, dtype
         self._current: str | None = None
         self.is_audited = True
 
@@ -125,7 +127,7 @@ class CheckedLoad:
         mended = families.take_weights(self._model, self._with_plain_embeddings(self._checked(weights)))
         if not self.is_audited:
             return self._stock(mended, *arguments, **keywords)
-        ledger, marks = Ledger(), Marks(self._model, is_draft=self._role.is_draft)
+        ledger, marks = Ledger(), Marks(self._model, is_draft=self.role.is_draft)
         watched = self._watched(mended, ledger)
         try:
             loaded = self._stock(watched, *arguments, **keywords)
@@ -136,7 +138,7 @@ class CheckedLoad:
             raise CheckpointError.at(self._current, what) from error
         loaded = loaded if loaded is None else set(loaded)
         sum(1 for _ in watched)  # A model may stop reading early.
-        ledger.require_all_used(self._role)
+        ledger.require_all_used(self.role)
         marks.require_all_filled(loaded)
         rewritten.require_alike(self._model, self._stock)
         return loaded

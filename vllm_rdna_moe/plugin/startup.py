@@ -1,9 +1,11 @@
 """What happens when a vLLM process loads the plugin."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
@@ -14,8 +16,9 @@ import vllm.envs
 
 from .. import __version__, cards, settings
 from ..settings import snapshot
-from . import TESTED, cache_metrics, collectives, is_tested, is_too_old, ngram, rdna2
-from .patching import Patch, Repair
+from . import TESTED, cache_metrics, collectives, is_tested, is_too_old, ngram, patching, rdna2
+from .gguf import arguments as gguf_arguments
+from .patching import Mismatch, Patch, Repair
 from .rdna2 import faults, radeon, triton_repairs
 
 _log = logging.getLogger("vllm.rdna_moe")  # vLLM prints no logger outside its own name.
@@ -27,7 +30,7 @@ def register() -> None:
     The card is not queried here: this also runs in processes that must not initialise a GPU before they fork.
     """
     asked = snapshot()
-    is_on = bool(asked.emulate or torch.version.hip) if asked.enabled is None else asked.enabled
+    is_on = asked.is_on(has_radeon=bool(torch.version.hip))
     if not is_on and asked.expert_cache:
         cause = f"{settings.ENABLED}=0 turns it off" if asked.enabled is False else "there is no Radeon"
         raise RuntimeError(f"rdna_moe: {settings.EXPERT_CACHE} needs the plugin, but {cause}. Unset it")
@@ -36,6 +39,9 @@ def register() -> None:
             _DECLARE_VARIABLES.make()
         if asked.kernels and asked.enabled is None:
             _log.warning("rdna_moe: without a Radeon, %s needs %s=1", settings.KERNELS, settings.ENABLED)
+        if "vllm.engine.arg_utils" in sys.modules:  # Then all that it does is to say why a GGUF file cannot be served.
+            with contextlib.suppress(Mismatch):
+                patching.install(gguf_arguments.REPAIR.patches)
         return
     import_module("..families.moe.op", __package__)  # First, so that a fault of ours is not blamed on vLLM.
     if is_too_old(vllm.__version__):
@@ -55,6 +61,7 @@ def register() -> None:
     from . import families  # Only now, as the repairs must precede what it imports of vLLM.
 
     families.install(asked.kernels_on(generation))
+    gguf_arguments.REPAIR.make()
 
 
 def repairs_for(platform: str) -> Iterator[Repair]:

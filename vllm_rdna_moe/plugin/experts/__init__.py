@@ -16,13 +16,13 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from ... import cards
 from ...checkpoints import CHANNEL, Declined, Unquantised
 from ...checkpoints.files import ExpertTensor
-from ...families.moe.packing import ROUNDED_GROUPS
 from ...settings import ENABLED, INT8_ACTIVATIONS, KERNELS, snapshot
-from ..checkpoint import checkpoint_of, vllm_format, vllm_kernel
+from ..checkpoint import checkpoint_of, is_gguf, vllm_format, vllm_kernel
 from ..decisions import Decision, log_left
 from ..families import Hook, Weights, is_draft, weight_bytes
 from ..patching import Patch
 from . import cache
+from .loader import QuantisedLoader, UnquantisedLoader
 from .method import RdnaMoEMethod, UnquantizedRdnaMoEMethod, activation_of, layers_taken, shard_of
 
 _FAMILY = "experts"
@@ -35,11 +35,15 @@ _log = logging.getLogger("vllm.rdna_moe")
 
 
 def _offer(stock: Callable[..., Any], layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+    if is_gguf(quant_config):
+        return quant_config.get_quant_method(layer, prefix)
     try:
         shard = shard_of(layer, prefix, quant_config, moe_config)
-        kind = RdnaMoEMethod if shard.scheme.w13.is_quantised else UnquantizedRdnaMoEMethod
-        method = kind(layer, shard, activation_of(moe_config), in_host_memory=cache.is_building())
-        if not shard.scheme.w13.is_quantised and _prefers_the_matrix_unit(prefix):
+        is_quantised = shard.scheme.w13.is_quantised
+        kind = RdnaMoEMethod if is_quantised else UnquantizedRdnaMoEMethod
+        loader = (QuantisedLoader if is_quantised else UnquantisedLoader)(layer, shard)
+        method = kind(layer, loader, activation_of(moe_config), in_host_memory=cache.is_building())
+        if not is_quantised and _prefers_the_matrix_unit(prefix):
             layer.rdna_moe_cached_layer = method.cached_layer  # Fitting may yet choose the expert cache.
             raise Unquantised(
                 "its weights are in 16 bits, and at prefill vLLM's kernel uses this card's matrix unit, which ours "
@@ -129,7 +133,7 @@ def load_experts(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
 
 
 def _has_our_loader(layer: Any) -> bool:
-    return isinstance(layer.quant_method, RdnaMoEMethod) and layer.quant_method.shard.scheme.w13.is_quantised
+    return isinstance(layer.quant_method, RdnaMoEMethod) and type(layer.quant_method.loader) is QuantisedLoader
 
 
 def _round_a_drafts_experts(model: Any, model_config: Any) -> None:
@@ -157,7 +161,7 @@ def _describe(model: Any, model_config: Any) -> Iterator[Decision]:
             family=_FAMILY,
             layer=layer.layer_name,
             kind="experts",
-            format=ours.stored if ours else vllm_format(layer),
+            format=ours.loader.stored if ours else vllm_format(layer),
             ours=ours is not None,
             kernel="" if ours else vllm_kernel(layer),
             reason=getattr(layer, "rdna_moe_declined", None),
@@ -168,10 +172,7 @@ def _describe(model: Any, model_config: Any) -> Iterator[Decision]:
 
 def _details(method: RdnaMoEMethod) -> dict[str, Any]:
     shard, mode = method.shard, method.mode
-    down = method.shape.down
-    weights, groups = down.format.upper(), [shard.scheme.w13.group, shard.scheme.w2_group]
-    if not shard.scheme.w13.is_quantised:
-        groups = [ROUNDED_GROUPS[down.format]] if down.is_packed else []
+    weights = "/".join(dict.fromkeys(method.loader.formats)).upper()
     if weights == "INT4":
         weights = "W4A16" if mode.int8 == "never" else "W4A8"
     return {
@@ -180,7 +181,7 @@ def _details(method: RdnaMoEMethod) -> dict[str, Any]:
         "hidden": shard.hidden,
         "intermediate": shard.intermediate,
         "weights": weights,
-        "groups": groups,
+        "groups": method.loader.groups,
         "epilogue": "fp32" if mode.fp32_accum else "CAS",
         "batch_invariant": mode.batch_invariant,
     }
@@ -188,7 +189,7 @@ def _details(method: RdnaMoEMethod) -> dict[str, Any]:
 
 def _summarise(taken: Sequence[Decision], place: str) -> str:
     layers = "1 layer" if len(taken) == 1 else f"{len(taken)} layers"
-    weights = "/".join(sorted({each.details["weights"] for each in taken}))
+    weights = "/".join(sorted({name for each in taken for name in each.details["weights"].split("/")}))
     sizes = sorted({group for each in taken for group in each.details["groups"]})
     groups = "/".join("channel" if size == CHANNEL else str(size) for size in sizes)
     stored = f"{weights} group {groups}" if groups else weights
@@ -205,11 +206,12 @@ def _finish(model: Any, device: torch.device) -> None:
 
 def _note_activations(model: Any) -> None:
     """Say where activations stay in 16 bits against what was asked."""
-    schemes = [layer.quant_method.shard.scheme.w13 for layer in layers_taken(model)]
+    loaders = [layer.quant_method.loader for layer in layers_taken(model)]
+    schemes = [each.shard.scheme.w13 for each in loaders if isinstance(each, QuantisedLoader)]
     if ignored := {each.activations for each in schemes if each.activations and not each.int8_activations}:
         kinds = " and ".join(sorted(ignored))
         _log.info("rdna_moe: the checkpoint quantises activations to %s; they stay in 16 bits", kinds)
-    if snapshot().int8_activations and any(each.format != "int4" for each in schemes):
+    if snapshot().int8_activations and any(each.formats != ["int4"] for each in loaders):
         _log.info("rdna_moe: %s is for int4 experts; the others keep 16-bit activations", INT8_ACTIVATIONS)
 
 

@@ -10,7 +10,7 @@ import mmap
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -27,17 +27,18 @@ from ...weights.shapes import LayerShape, ceil_div, layer_shape
 _INTERLEAVED = {"w1": "even", "w3": "odd"}
 
 
-@dataclass(frozen=True)
-class Shard:
+@dataclass(frozen=True, kw_only=True)
+class Share:
     """A rank's experts. It holds `intermediate` of each one's `whole_intermediate` channels, from `start`."""
 
-    scheme: LayerScheme
     experts: int
     top_k: int
     hidden: int
     whole_intermediate: int
     ranks: int = 1
     rank: int = 0
+    unit: int = 1
+    """The channels that cannot be split between ranks, whose shares may then differ by that many."""
 
     @property
     def intermediate(self) -> int:
@@ -46,6 +47,23 @@ class Shard:
     @property
     def start(self) -> int:
         return self._boundary(self.rank)
+
+    def _boundary(self, rank: int) -> int:
+        """Return a rank's first channel."""
+        units = ceil_div(rank * self.whole_intermediate, self.ranks * self.unit)
+        return min(units * self.unit, self.whole_intermediate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard(Share):
+    """A share of a layer that a checkpoint stores by `scheme`."""
+
+    scheme: LayerScheme
+
+    @staticmethod
+    def of(share: Share, scheme: LayerScheme) -> "Shard":
+        """The 4-bit floats cannot split a group."""
+        return Shard(**vars(share) | {"unit": FIXED_GROUPS.get(scheme.w2.format, 1)}, scheme=scheme)
 
     @property
     def w2_group(self) -> int:
@@ -62,17 +80,48 @@ class Shard:
             where = f" (at tensor parallel size {self.ranks})" if self.ranks > 1 else ""
             raise Declined(f"{error}{where}") from error
 
-    def _boundary(self, rank: int) -> int:
-        """Return a rank's first channel. The 4-bit floats cannot split a group, so their ranks may differ by one."""
-        unit = FIXED_GROUPS.get(self.scheme.w2.format, 1)
-        return min(ceil_div(rank * self.whole_intermediate, self.ranks * unit) * unit, self.whole_intermediate)
+
+class Loader(Protocol):
+    """Gets one rank's share of a layer from the files, and packs it."""
+
+    @property
+    def shard(self) -> Share: ...
+
+    @property
+    def stored(self) -> str:
+        """How the experts are held, in a few words."""
+
+    @property
+    def formats(self) -> list[str]:
+        """Those that `pack` will give."""
+
+    @property
+    def groups(self) -> list[int]:
+        """The group sizes that the format leaves open."""
+
+    @property
+    def int8_activations(self) -> bool:
+        """Whether the checkpoint asks for them."""
+
+    def name(self, matrix: str, role: str) -> str:
+        """Name the parameter that holds a `role`, such as the codes, of w13 or w2."""
+
+    def shape(self, activation: Activation) -> LayerShape:
+        """Return the shape that `pack` will give."""
+
+    def create(self, layer: torch.nn.Module, waits_on: torch.device | None = None) -> None:
+        """Register the layer's parameters. With `waits_on`, they stay off the card until the layer is packed."""
+
+    def pack(self, layer: torch.nn.Module, activation: Activation, *, dummy: bool) -> PackedExperts:
+        """Remove those parameters from the layer, and return its experts packed."""
 
 
-class Loader:
-    """Loads one layer's shard."""
+class QuantisedLoader:
+    """Loads one layer's shard of a quantised checkpoint."""
 
     def __init__(self, layer: Any, shard: Shard) -> None:
-        self._name, self._shard = layer.layer_name, shard
+        self._name, self.shard = layer.layer_name, shard
+        self.int8_activations = shard.scheme.w13.int8_activations
         self._local_expert = layer.expert_map_manager.map_global_to_local
         self._experts, self._experts_with_copies = layer.moe_config.num_logical_experts, layer.moe_config.num_experts
         self._halves = 1 + layer.moe_config.is_act_and_mul
@@ -85,13 +134,23 @@ class Loader:
         self._rows_seen: dict[tuple[str, str], set[tuple[int, range]]] = defaultdict(set)
         self._card: torch.device | None = None  # Set if the tensors wait elsewhere.
 
+    @property
+    def stored(self) -> str:
+        return self.shard.scheme.w13.as_run
+
+    @property
+    def formats(self) -> list[str]:
+        return [self.shard.scheme.w13.format]
+
+    @property
+    def groups(self) -> list[int]:
+        return [self.shard.scheme.w13.group, self.shard.scheme.w2_group]
+
     def name(self, matrix: str, role: str) -> str:
-        """Name the parameter that holds a `role`, such as the codes, of w13 or w2."""
         return f"{matrix}_{self._suffixes[role]}"
 
     def shape(self, activation: Activation) -> LayerShape:
-        """Return the shape that `pack` will give."""
-        shard, (w13, w2) = self._shard, self._kept.values()
+        shard, (w13, w2) = self.shard, self._kept.values()
         return layer_shape(
             hidden=shard.hidden,
             intermediate=shard.intermediate,
@@ -111,15 +170,14 @@ class Loader:
         for matrix, kept in self._kept.items():
             for role in self._suffixes:
                 like = kept.get(role, torch.empty(0, dtype=torch.uint8))
-                data = _zeros((self._shard.experts, *like.shape), like.dtype, waits_on if role in kept else None)
+                data = _zeros((self.shard.experts, *like.shape), like.dtype, waits_on if role in kept else None)
                 parameter: Any = torch.nn.Parameter(data, requires_grad=False)
                 parameter.weight_loader = self.load
                 parameter.rdna_moe_role = (matrix, role)
-                parameter.dummy_weight_value = self._shard.scheme.w13.dummy(role)
+                parameter.dummy_weight_value = self.shard.scheme.w13.dummy(role)
                 layer.register_parameter(self.name(matrix, role), parameter)
 
     def pack(self, layer: torch.nn.Module, activation: Activation, *, dummy: bool) -> PackedExperts:
-        """Remove the loaded tensors from the layer, and return them packed."""
         if self._rows_seen or not dummy:
             self._require_all()
         self._rows_seen.clear()  # vLLM can load new weights later.
@@ -138,7 +196,7 @@ class Loader:
             raise CheckpointError.at(self._name, error) from error
 
     def _pack(self, **arguments: Any) -> PackedExperts:
-        scheme, w2_group = self._shard.scheme.w13, self._shard.w2_group
+        scheme, w2_group = self.shard.scheme.w13, self.shard.w2_group
         return pack_experts(**arguments, group_size=scheme.group, w2_group_size=w2_group, format=scheme.format)
 
     def _on_card(self, name: str, parameter: Any) -> Tensor:
@@ -215,17 +273,17 @@ class Loader:
     def _is_single(self, parameter: Any) -> bool:
         """Tell whether a projection has one such scale, so that a pair is the gate's and up's."""
         role = parameter.rdna_moe_role[1]
-        return role == "global_scale" or (role == "scales" and self._shard.scheme.w13.block_rows == CHANNEL)
+        return role == "global_scale" or (role == "scales" and self.shard.scheme.w13.block_rows == CHANNEL)
 
     def _plain(self, matrix: str, dtype: torch.dtype) -> dict[str, Tensor]:
-        shard = self._shard
+        shard = self.shard
         if matrix == "w13":
             return shard.scheme.w13.plain(shard.intermediate * self._halves, shard.hidden, dtype)
         return replace(shard.scheme.w2, group=shard.w2_group).plain(shard.hidden, shard.intermediate, dtype)
 
     def _whole(self, matrix: str) -> tuple[Scheme, int, int]:
         """Return the scheme, outputs and inputs of w13 or w2 in the checkpoint."""
-        shard = self._shard
+        shard = self.shard
         if matrix == "w13":
             return shard.scheme.w13, shard.whole_intermediate * self._halves, shard.hidden
         return shard.scheme.w2, shard.hidden, shard.whole_intermediate
@@ -233,7 +291,7 @@ class Loader:
     def _store(self, param: Any, expert: int, shard_id: str, stored: Tensor) -> None:
         matrix, role = param.rdna_moe_role
         scheme, outputs, inputs = self._whole(matrix)
-        half, is_kept = self._shard.whole_intermediate, role in self._kept[matrix]
+        half, is_kept = self.shard.whole_intermediate, role in self._kept[matrix]
         parts = {
             "w1": range(half),
             "w3": range(half, outputs),
@@ -258,7 +316,7 @@ class Loader:
 
     def _store_w13(self, target: Tensor, values: Tensor, rows: range) -> None:
         """Copy what this rank holds of `values`, which are `rows` of the whole w13."""
-        shard = self._shard
+        shard = self.shard
         if self._interleaved:
             starts, size = [2 * shard.start], 2 * shard.intermediate
         else:
@@ -269,7 +327,7 @@ class Loader:
                 part[held[0] - start : held[-1] + 1 - start : held.step].copy_(values[first:last])
 
     def _w2_part(self, role: str, values: Tensor) -> Tensor:
-        shard = self._shard
+        shard = self.shard
         if role == "bias":  # The ranks' outputs are summed, so only one may add it.
             return values if shard.rank == 0 else torch.zeros_like(values)
         return values if shard.ranks == 1 else shard.scheme.w2.columns(role, values, shard.start, shard.intermediate)
@@ -278,12 +336,12 @@ class Loader:
         for matrix, kept in self._kept.items():
             for role in kept:
                 rows = sum(len(rows) for _, rows in self._rows_seen[matrix, role])
-                if rows != self._shard.experts * self._whole(matrix)[1]:
+                if rows != self.shard.experts * self._whole(matrix)[1]:
                     what = f"the checkpoint lacks {self.name(matrix, role)} for some or all experts"
                     raise CheckpointError.at(self._name, what)
 
 
-class UnquantisedLoader(Loader):
+class UnquantisedLoader(QuantisedLoader):
     """16-bit experts have vLLM's own parameters. Its loader fills them in each model's way, under the audit."""
 
     rounded_to: Literal["int8", "int4"] | None = None
@@ -291,6 +349,19 @@ class UnquantisedLoader(Loader):
     def __init__(self, layer: Any, shard: Shard) -> None:
         super().__init__(layer, shard)
         self._suffixes = {role: self._suffixes[role] for role in self._kept["w13"]}
+
+    @property
+    def stored(self) -> str:
+        rounded_to, stored = self.rounded_to, super().stored
+        return f"{rounded_to} group {ROUNDED_GROUPS[rounded_to]} (from {stored})" if rounded_to else stored
+
+    @property
+    def formats(self) -> list[str]:
+        return [self.rounded_to] if self.rounded_to else super().formats
+
+    @property
+    def groups(self) -> list[int]:
+        return [ROUNDED_GROUPS[self.rounded_to]] if self.rounded_to else []
 
     def shape(self, activation: Activation) -> LayerShape:
         shape = super().shape(activation)
@@ -316,10 +387,10 @@ class UnquantisedLoader(Loader):
     def _pack(self, **arguments: Any) -> PackedExperts:
         if self.rounded_to:
             return pack_rounded(**arguments, format=self.rounded_to)
-        return pack_experts(**arguments, w13_scales=None, w2_scales=None, format=self._shard.scheme.w13.format)
+        return pack_experts(**arguments, w13_scales=None, w2_scales=None, format=self.shard.scheme.w13.format)
 
     def _plain(self, matrix: str, dtype: torch.dtype) -> dict[str, Tensor]:
-        hidden, intermediate = self._shard.hidden, self._shard.intermediate
+        hidden, intermediate = self.shard.hidden, self.shard.intermediate
         shape = (intermediate * self._halves, hidden) if matrix == "w13" else (hidden, intermediate)
         return {"codes": torch.empty(shape, dtype=dtype, device="meta")}
 

@@ -25,7 +25,7 @@ from ...weights.shapes import LayerShape
 from .. import host_memory
 from ..checkpoint import check_loading, checkpoint_of
 from ..families import check_device, declining
-from .loader import Loader, Shard, UnquantisedLoader
+from .loader import Loader, Shard, Share, UnquantisedLoader
 
 # Other subclasses of the layer read the weights, or load them, in ways of their own.
 _LAYER_CLASSES = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
@@ -37,20 +37,18 @@ _TERMS = "expert_terms"
 class RdnaMoEMethod(FusedMoEMethodBase):
     """Loads, packs, checks and runs one layer. vLLM keeps the routing, the shared experts and the all-reduce."""
 
-    loader_class = Loader
     host: HostExperts
     cached: CachedExperts
     """A layer `in_host_memory` has the first once it is packed, and this once the whole model is."""
 
-    def __init__(self, layer: Any, shard: Shard, activation: Activation, *, in_host_memory: bool = False) -> None:
+    def __init__(self, layer: Any, loader: Loader, activation: Activation, *, in_host_memory: bool = False) -> None:
         super().__init__(layer.moe_config)
-        self.shard, self.in_host_memory = shard, in_host_memory
+        self.loader, self.shard, self.in_host_memory = loader, loader.shard, in_host_memory
         self.requires_device_loading = not in_host_memory  # Else vLLM would pin a copy of what we leave in the layer.
         self.mode = Mode.resolve(weight_on_input=layer.apply_router_weight_on_input)
-        if shard.scheme.w13.int8_activations:
+        if loader.int8_activations:
             self.mode = replace(self.mode, int8="prefill")
         self._activation = activation
-        self.loader = self.loader_class(layer, shard)
         self._dummy = get_current_vllm_config().load_config.load_format == "dummy"
         # Packed, the tensors keep the names that the codes had, since CPU offloading goes by name.
         self._names = {"w13": self.loader.name("w13", "codes"), "w2": self.loader.name("w2", "codes"), "terms": _TERMS}
@@ -62,10 +60,6 @@ class RdnaMoEMethod(FusedMoEMethodBase):
     @property
     def topk_indices_dtype(self) -> torch.dtype:
         return torch.int32
-
-    @property
-    def stored(self) -> str:
-        return self.shard.scheme.w13.as_run
 
     @property
     def shape(self) -> LayerShape:
@@ -126,15 +120,9 @@ class RdnaMoEMethod(FusedMoEMethodBase):
 class UnquantizedRdnaMoEMethod(RdnaMoEMethod):
     """For 16-bit experts, which stay where vLLM loads them. vLLM and the audit go by its name's first word."""
 
-    loader_class = UnquantisedLoader
     loader: UnquantisedLoader
     bytes_per_weight: float | None = None
     """What loading will round the weights to, until it has."""
-
-    @property
-    def stored(self) -> str:
-        rounded_to, stored = self.loader.rounded_to, super().stored
-        return f"{rounded_to} group {ROUNDED_GROUPS[rounded_to]} (from {stored})" if rounded_to else stored
 
     def round_at_load(self, format: Literal["int8", "int4"]) -> None:
         """Have the experts rounded as they are packed. That changes what they compute, so it is for a draft's."""
@@ -160,38 +148,40 @@ def must_lock() -> bool:
     return bool(torch.version.hip) and not snapshot().emulate
 
 
+def share_of(moe: Any) -> Share:
+    """`moe` is a layer's `FusedMoEConfig`."""
+    return Share(
+        experts=moe.num_local_experts,
+        top_k=moe.experts_per_token,
+        hidden=moe.hidden_dim,
+        whole_intermediate=moe.intermediate_size_per_partition * moe.tp_size,
+        ranks=moe.tp_size,
+        rank=moe.tp_rank,
+    )
+
+
 def shard_of(layer: Any, name: str, quant_config: Any, moe: Any) -> Shard:
-    """Return this rank's share of the layer, or raise `Declined`. `moe` is the layer's `FusedMoEConfig`."""
+    """Return this rank's share of the layer, or raise `Declined`."""
     projections = [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name][: 1 + moe.is_act_and_mul]
     if _is_quantised_anew(layer, name, quant_config):
         raise Declined("vLLM was asked to quantise it anew", four_bit=False)
-    whole_intermediate = moe.intermediate_size_per_partition * moe.tp_size
+    share = share_of(moe)
     try:
         scheme = checkpoint_of(quant_config).experts(
             name,
             projections=[*projections, layer.ckpt_down_proj_name],
             count=moe.num_logical_experts,
             hidden=moe.hidden_dim,
-            intermediate=whole_intermediate,
+            intermediate=share.whole_intermediate,
         )
     except Unquantised:
         if layer.params_dtype not in (torch.float16, torch.bfloat16):
             raise Unquantised(f"its weights are {layer.params_dtype}, not float16 or bfloat16") from None
         plain = Scheme.unquantised(TYPE_NAMES[layer.params_dtype])
         scheme = LayerScheme(plain, plain)
-    shard = Shard(
-        scheme,
-        experts=moe.num_local_experts,
-        top_k=moe.experts_per_token,
-        hidden=moe.hidden_dim,
-        whole_intermediate=whole_intermediate,
-        ranks=moe.tp_size,
-        rank=moe.tp_rank,
-    )
+    shard = Shard.of(share, scheme)
     try:
-        check_device()
-        _check_layer(layer, moe)
-        _check_engine(moe)
+        check_layer(layer, moe)
         shard.check()
         activation_of(moe)
     except Declined as declined:
@@ -223,7 +213,9 @@ def activation_of(moe: Any) -> Activation:
         return activation(name, *parameters.get(name, ()))
 
 
-def _check_layer(layer: Any, moe: Any) -> None:
+def check_layer(layer: Any, moe: Any) -> None:
+    """Raise `Declined` unless our kernels can run a layer here, whatever its format."""
+    check_device()
     kind = type(layer).__name__
     if kind not in _LAYER_CLASSES:
         raise Declined(f"it is a {kind}, which handles its weights itself")
@@ -233,6 +225,7 @@ def _check_layer(layer: Any, moe: Any) -> None:
         raise Declined("its shared experts are fused into it (VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS)")
     if moe.intermediate_size_per_partition_unpadded != moe.intermediate_size_per_partition:
         raise Declined("the model pads its intermediate size")
+    _check_engine(moe)
 
 
 def _check_engine(moe: Any) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ _MAY_BE_INT8 = {
 
 
 def _offer(stock: Callable[..., Any], quant_config: Any, layer: Any, prefix: str) -> Any:
-    if not isinstance(layer, LinearBase | ParallelLMHead):
+    if not isinstance(layer, LinearBase | ParallelLMHead) or checkpoint.is_gguf(quant_config):
         return stock(quant_config, layer, prefix=prefix)
     name = checkpoint.dense_name(layer, prefix)
     try:
@@ -94,6 +95,8 @@ def adopt_layer(name: str, layer: Any, model: Any, model_config: Any, *, is_of_b
         if is_gpt_oss_gate:  # Its weights are in our layout by now, so a mismatch must stop the start.
             patching.install(GPT_OSS_GATE)
         return
+    if not is_of_block and not is_on(FAMILY):  # The family serves only the layers that a GGUF file has quantised.
+        return
     if type(layer.quant_method) not in unquantised.STOCK_METHODS or hasattr(layer, "rdna_moe_declined"):
         return
     if layer.weight.ndim != 2:  # It is a convolution.
@@ -147,7 +150,14 @@ def _smaller(name: str, layer: Any, use: Use, model: Any, model_config: Any) -> 
 
 
 def _describe(model: Any, model_config: Any) -> Iterator[Decision]:
-    return (describe_layer(name, layer) for name, layer in dense_layers(model, model_config))
+    layers = dict(dense_layers(model, model_config))
+    yield from (describe_layer(name, layer) for name, layer in layers.items())
+    of_heads = {weights for layer in layers.values() for weights in layer.parameters()}
+    for name, layer in model.named_modules():
+        is_packed = isinstance(layer, VocabParallelEmbedding) and isinstance(layer.quant_method, DenseMethod)
+        if is_packed and name not in layers:
+            own_bytes = 0 if layer.weight in of_heads else weight_bytes(layer)
+            yield replace(describe_layer(name, layer), kind="embedding", weight_bytes=own_bytes)
 
 
 def describe_layer(name: str, layer: Any) -> Decision:

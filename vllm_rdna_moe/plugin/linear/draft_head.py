@@ -17,7 +17,9 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from ...checkpoints import Declined
-from ...families.linear.op import Dense, pack_linear
+from ...core import self_check
+from ...families.linear.cases import EmbedCase
+from ...families.linear.op import Dense, embed, pack_linear
 from ...weights.formats import UNQUANTISED
 from ...weights.quantising import to_int4
 from ...weights.shapes import STRIP, dense_shape
@@ -53,7 +55,7 @@ class DraftHeadMethod(DenseMethod, LinearMethodBase):
 
 
 def rounded(head: Dense) -> Dense:
-    """Return the int4 copy of a head that is in 16 bits or in int8."""
+    """Return the int4 copy of a head that is in 16 bits or in 8."""
     count, at_once = head.shape.outputs // _columns(head), _ROWS_AT_ONCE // _columns(head)
     pieces = (
         _rows(head, functools.partial(torch.narrow, dim=0, start=start, length=min(at_once, count - start)))
@@ -84,6 +86,9 @@ def _columns(head: Dense) -> int:
 def _rows(head: Dense, take: Callable[[Tensor], Tensor]) -> Tensor:
     """Return weights [n, columns, inputs]. `take` picks n along the first axis of a view [all, strips, 16, ...]."""
     data, matrix, strips = head.data, head.shape.matrix, _columns(head) // STRIP
+    if matrix.in_blocks:
+        rows = torch.arange(head.shape.outputs, device=data.device).view(-1, strips, STRIP)
+        return embed(take(rows).flatten(1), head, torch.float32)
     if not matrix.is_packed:
         return take(data.unflatten(0, (-1, strips, STRIP))).flatten(1, 2)
     # weights/layout.py draws these three parts.
@@ -100,7 +105,8 @@ def check(head: Any) -> None:
     method = getattr(head, "quant_method", None)
     if not isinstance(method, DenseMethod):
         raise Declined("that is not on our kernels")
-    if method.stored not in UNQUANTISED and not isinstance(method, Int8Method):
+    # A copy of Q6_K, the usual head of a GGUF file, would take memory to save a draft only a third of the head's bytes.
+    if method.stored not in (*UNQUANTISED, "q8_0") and not isinstance(method, Int8Method):
         raise Declined(f"that is in {method.stored} already")
     if head.num_embeddings_per_partition % STRIP or head.embedding_dim % GROUP:
         raise Declined(f"its rows are not a multiple of {STRIP}, or its inputs not of {GROUP}")
@@ -131,7 +137,10 @@ def _share(stock: Callable[..., Any], draft_model: Any, target_lm_head: Any, qua
 def _quantise_copy(stock: Callable[..., Any], lm_head: Any, quantization: str) -> Any:
     if quantization != _FORMAT:
         return stock(lm_head, quantization)
-    dense, head = rounded(lm_head.quant_method.dense(lm_head)), copy.copy(lm_head)
+    own = lm_head.quant_method.dense(lm_head)
+    if own.shape.matrix.in_blocks:
+        self_check.check(EmbedCase.of(own, torch.float32), own.data.device)
+    dense, head = rounded(own), copy.copy(lm_head)
     method, weight = DraftHeadMethod(lm_head), torch.nn.Parameter(dense.data, requires_grad=False)
     vars(head).update(quant_method=method, _parameters={"weight": weight, "bias": None}, _modules={}, _buffers={})
     method.hold(head, dense)

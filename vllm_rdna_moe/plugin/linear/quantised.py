@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear
+from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...checkpoints import CheckpointError, Declined, Scheme
@@ -17,21 +16,7 @@ from ...families.linear.op import pack_linear
 from ...weights import limits
 from .. import rewritten
 from ..checkpoint import check_loading
-from .method import DenseMethod, Use, check_layer, sizes
-
-# Other subclasses read their weights, or load them, in ways of their own.
-_LAYER_CLASSES = (
-    "ReplicatedLinear",
-    "GateLinear",
-    "ParallelLMHead",
-    "RowParallelLinear",
-    "ColumnParallelLinear",
-    "MergedColumnParallelLinear",
-    "QKVParallelLinear",
-    "DeepSeekV2FusedQkvAProjLinear",
-)
-ShardId = int | str | tuple[int, ...] | None
-"""vLLM's name for the projections that a tensor holds, of those that it has fused. None is all of them."""
+from .method import DenseMethod, ShardId, Use, check_class, check_layer, projections, sizes
 
 
 class QuantisedMethod(DenseMethod, LinearMethodBase):
@@ -73,7 +58,7 @@ class QuantisedMethod(DenseMethod, LinearMethodBase):
 
     def load(self, layer: Any, param: Any, stored: Tensor, shard_id: ShardId) -> None:
         """Make one whole tensor of the checkpoint plain, and have vLLM copy this rank's rows of it."""
-        role, parts = param.rdna_moe_role, _parts(layer, shard_id)
+        role, parts = param.rdna_moe_role, projections(layer, shard_id)
         if role in self._kept:
             rewritten.note_arrival(layer, role, stored)
         here = stored.to(param.device if role in self._kept else stored.device)
@@ -97,7 +82,7 @@ class QuantisedMethod(DenseMethod, LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         """Swap the loaded tensors for packed ones, under the codes' name, since CPU offloading goes by name."""
         names = {role: self.scheme.suffixes[role] for role in self._kept}
-        missing = [name for role, name in names.items() if self._seen[role] != set(_parts(layer, None))]
+        missing = [name for role, name in names.items() if self._seen[role] != set(projections(layer))]
         if missing and (any(self._seen.values()) or not self._may_stay_empty):
             raise CheckpointError.at(layer.prefix, f"the checkpoint lacks {missing[0]}, or a part of it")
         self._seen.clear()  # vLLM can load new weights later.
@@ -121,29 +106,8 @@ def _load(layer: Any, param: Any, loaded_weight: Tensor, loaded_shard_id: ShardI
         raise CheckpointError.at(layer.prefix, f"{name} {error}") from None
 
 
-def _parts(layer: Any, shard_id: ShardId) -> dict[Any, int]:
-    """Return the projections in a stored tensor, each with its outputs over all ranks."""
-    parts: dict[Any, int]
-    if isinstance(layer, QKVParallelLinear):
-        keys, values = (layer.total_num_kv_heads * size for size in (layer.head_size, layer.v_head_size))
-        parts = {"q": layer.total_num_heads * layer.head_size, "k": keys, "v": values}
-    elif isinstance(layer, linear.MergedColumnParallelLinear):
-        parts = dict(enumerate(layer.output_sizes))
-    else:
-        return {None: getattr(layer, "org_vocab_size", layer.output_size)}
-    if shard_id is None:
-        return parts
-    return {part: parts[part] for part in (shard_id if isinstance(shard_id, tuple) else (shard_id,))}
-
-
 def _check_class(layer: Any, scheme: Scheme) -> None:
-    kind = type(layer).__name__
-    if kind not in _LAYER_CLASSES:
-        raise Declined(f"it is a {kind}, which handles its weights itself")
-    if getattr(layer, "padding_size", 0) and not isinstance(layer, ParallelLMHead):
-        raise Declined("the model pads its outputs")
-    if kind == "ColumnParallelLinear" and layer.tp_size > 1 and layer.prefix.endswith("mixer.in_proj"):
-        raise Declined("Mamba splits it between the cards in a way of its own")
+    check_class(layer)
     # Packing keeps the scales of blocks once for that many rows, so no block may end between them.
     if scheme.block_rows > 1 and any(size % limits.MULTIPLE for size in layer.output_partition_sizes):
         raise Declined(f"its scales are by block, and its outputs are not in multiples of {limits.MULTIPLE}")

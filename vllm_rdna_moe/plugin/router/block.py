@@ -163,6 +163,8 @@ def _why_not_fused(runner: Any) -> str | None:
         return "the model scales or sums it apart"
     if not all(isinstance(each.quant_method, DenseMethod) and each.bias is None for each in projections(shared)):
         return "vLLM runs its projections"
+    if shared.down_proj.quant_method.input_padding:
+        return "the cards' shares of it end inside its blocks"
     return None
 
 
