@@ -62,9 +62,9 @@ struct Gemm {
     };
 
     // Takes the sums into the units of a group that begins.
-    static DEVICE void change_units(const WeightChunk& weights, bool first, u32 rows, Sums& sums) {
+    static DEVICE void change_units(const WeightChunk& weights, int k_step, bool first, u32 rows, Sums& sums) {
         float ratios[4];
-        UNROLL for (int c = 0; c < 4; ++c) ratios[c] = change_unit(sums.units[c], weights.terms(c));
+        UNROLL for (int c = 0; c < 4; ++c) ratios[c] = change_unit(sums.units[c], weights.terms(k_step * K_STEP, c));
         if (!first) while_rows_last<Tile::BANDS, Tile::BAND>(rows, [&](int band) {
             UNROLL for (int c = 0; c < 4; ++c)
                 UNROLL for (int i = 0; i < LANE_ROWS; ++i) sums.bands[band][c][i] *= ratios[c];
@@ -145,7 +145,7 @@ struct Gemm {
             const u32 k = chunk * CHUNK + k_step * K_STEP;
             if (k_step % GROUP_K_STEPS == 0) weights.begin_group(k_step);
             if (Tile::SCALE_SUMS && k_step % GROUP_K_STEPS == 0 && k % GROUP == 0)
-                change_units(weights, k == 0, rows, sums);
+                change_units(weights, k_step, k == 0, rows, sums);
 
             // Unpack the weights, and request the next chunk's into the registers that they leave.
             Weights unpacked[BATCH];
@@ -153,7 +153,7 @@ struct Gemm {
             if constexpr (IN_FP32) weights.copy(k_step, unpacked[0]);
             else UNROLL for (int b = 0; b < BATCH; ++b) weights.unpack(k_step + b, unpacked[b]);
             if constexpr (INT8) {
-                UNROLL for (int c = 0; c < 4; ++c) scales[c] = weights.terms(c).scale;
+                UNROLL for (int c = 0; c < 4; ++c) scales[c] = weights.terms(k_step * K_STEP, c).scale;
                 settle(scales);
             }
             const Minimums minimums(weights, k_step);

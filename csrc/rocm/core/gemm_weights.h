@@ -35,17 +35,18 @@ struct WeightChunk {
     }
 
     DEVICE void begin_group(int k_step) { in_use = groups[k_step / GROUP_K_STEPS]; }
-    DEVICE Terms terms(int c) const { return columns.terms(in_use, c); }
+    // Those of the group that has begun, in which k of the chunk lies.
+    DEVICE Terms terms(int, int c) const { return columns.terms(in_use, c); }
 
     DEVICE void unpack(int k_step, Weights& weights) const {
         UNROLL for (int c = 0; c < 4; ++c) {
             UNROLL for (int half = 0; half < 2; ++half)
                 Encoding::template unpack<typename Matrix::Format>(
-                    lines[k_step].octet(c, half), terms(c).zero,
+                    lines[k_step].octet(c, half), terms(k_step * K_STEP, c).zero,
                     weights[c].word + half * 2 * Encoding::BYTES);
             if constexpr (!Tile::INT8 && !Tile::SCALE_SUMS && !Matrix::ROW_MAJOR)
                 UNROLL for (u32& pair : weights[c].word)
-                    pair = multiply_fp16(pair, terms(c).scale_pair);
+                    pair = multiply_fp16(pair, terms(k_step * K_STEP, c).scale_pair);
             settle(weights[c]);
         }
     }
@@ -68,16 +69,14 @@ struct WeightChunk<Matrix, Tile> {
 
     const Columns& columns;
     typename Columns::Run runs[Tile::CHUNK / RUN_K];
-    int group_k;
 
     // A run's registers are free after its last k_step.
     DEVICE void request(u32 chunk_k, int k_step) {
         if ((k_step + 1) % RUN_K_STEPS == 0) runs[k_step / RUN_K_STEPS] = columns.run(chunk_k, k_step / RUN_K_STEPS * RUN_K);
     }
 
-    DEVICE void begin_group(int k_step) { group_k = k_step * K_STEP; }
-    DEVICE BlockTerms terms(int c) const { return terms_at(group_k, c); }
-    DEVICE BlockTerms terms_at(int k, int c) const { return runs[k / RUN_K].terms(c, k % RUN_K / LINE); }
+    DEVICE void begin_group(int) {}
+    DEVICE BlockTerms terms(int k, int c) const { return runs[k / RUN_K].terms(c, k % RUN_K / LINE); }
 
     DEVICE void unpack(int k_step, Line<8> (&weights)[4]) const {
         UNROLL for (int c = 0; c < 4; ++c) {
@@ -110,7 +109,7 @@ struct GemmMinimums {
         if (!are_due(k_step)) return;
         UNROLL for (int i = 0; i < COUNT; ++i)
             UNROLL for (int c = 0; c < 4; ++c) {
-                const BlockTerms terms = weights.terms_at(span(k_step, i) * SPAN, c);
+                const BlockTerms terms = weights.terms(span(k_step, i) * SPAN, c);
                 of[i][c] = terms.minimum * terms.inverse;
                 if (Matrix::has_minimum(c)) settle(of[i][c]);
             }
