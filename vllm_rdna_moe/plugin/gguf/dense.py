@@ -104,7 +104,7 @@ class GgufLinearMethod(DenseMethod, LinearMethodBase):
         """Yield the rows that this rank holds of each projection. Ranks that outnumber the KV heads share them."""
         first = 0
         for whole, own in zip(projections(layer).values(), layer.output_partition_sizes, strict=True):
-            start = first + layer.tp_rank // (own * layer.tp_size // whole) * own
+            start = first if own == whole else first + layer.tp_rank // (own * layer.tp_size // whole) * own
             yield range(start, start + own)
             first += whole
 
