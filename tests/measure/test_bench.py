@@ -75,6 +75,15 @@ def test_a_dense_layer_is_timed_beside_torch(pretend_gpu, no_vllm, tmp_path):
 
 
 @on_the_emulator
+def test_a_gguf_type_is_timed_beside_int4_and_a_peer_says_why_it_is_not(pretend_gpu, tmp_path):
+    outcome, path = run(tmp_path, "--format", "int4,q4_k", "--tokens", 1, "--arms", "w4a16,ours,triton")
+    assert outcome.exit_code == 0, outcome.output
+    timed = results.FORMAT.load(path).timed().values()
+    assert {("tiny-ep", "w4a16"), ("tiny-ep q4_k", "ours")} <= {(cell.model, cell.arm) for cell in timed}
+    assert "triton (tiny-ep q4_k; tokens 1): vLLM's kernels take none of GGUF's types" in outcome.stdout
+
+
+@on_the_emulator
 def test_attention_is_timed_beside_flash_attention(pretend_gpu, tmp_path):
     chosen = ("--op", "attention", "--context", 40, "--requests", 2, "--tokens", 1, "--arms", "ours,flash")
     outcome = invoke(bench, *chosen, "-o", tmp_path / "out.json")

@@ -58,6 +58,13 @@ def test_a_run_prints_the_counted_hits_and_both_rates(run):
 
 
 @on_the_emulator
+def test_the_cache_is_timed_on_a_gguf_type(run):
+    _, (cache, resident, offload) = run("--trace", "50%", "--format", "q4_0")
+    assert cache.row_error == resident.row_error == offload.row_error < 1e-3
+    assert cache.traffic.copied_bytes == 20 * 3 * 256 * 128 // 32 * 18
+
+
+@on_the_emulator
 def test_a_prefill_copies_each_absent_expert_once_and_takes_no_graph(run, monkeypatch):
     monkeypatch.delattr(timing, "Graph")
     text, (cache, _) = run("--trace", "Prefill", "--tokens", 128, "--arms", "cache,resident")

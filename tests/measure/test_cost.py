@@ -63,6 +63,16 @@ def test_prefill_is_counted_against_the_unpadded_problem(int8, dot, weights_a_la
     assert found["scratch_bytes"] >= found["pairs"] * 128
 
 
+def test_a_gguf_type_is_counted_against_the_files_bytes():
+    experts = counted("--model", "tiny", "--format", "Q4_K")  # Rows of 128 inputs fall back to Q5_0.
+    file_bytes = 2 * (2 * 128 * 144 + 256 * 4 * 22)
+    loaded = sum(launch["weight_bytes_loaded"] for launch in experts["per_launch"])
+    assert experts["weight_reads"] == pytest.approx(loaded / file_bytes)
+    assert experts["weight_memory"] == pytest.approx((2 * 128 * 148 + 256 * 4 * 22) / (file_bytes / 2))
+    dense = invoke(cost, "--op", "linear", "--shape", "48,256", "--format", "mxfp4_moe").stdout
+    assert "GGUF's MXFP4" in dense and re.search(r"weight_memory +1\.000", dense)
+
+
 def test_the_target_and_the_prefill_path_are_chosen():
     common = ("--model", "tiny", "--tokens", 20, "--target", "GFX1100")
     matrix, dot = counted(*common), counted(*common, "--prefill", "dot")
@@ -156,6 +166,9 @@ def test_a_wrong_layer_has_no_cost(monkeypatch):
         (["--format", "int8", "--int8"], "--int8 does not apply to qwen3-30b int8"),
         (["--op", "linear", "--shape", "5120"], "such as 5120,2048"),
         (["--op", "linear", "--shape", "64,100"], "--shape 64,100: it has 100 inputs"),
+        (["--op", "linear", "--shape", "64,288", "--format", "q4_k"], "a row of q4_k has a multiple of 256"),
+        (["--format", "q4_k", "--int8"], "--int8 does not apply to qwen3-30b q4_k"),
+        (["--format", "q4_k", "--group", "64"], "--group does not apply to q4_k"),
         (["--op", "linear", "--cas"], "--cas does not apply"),
         (["--op", "linear", "--model", "tiny"], "--model does not apply to --op linear"),
         (["--op", "block", "--gemm-ops"], "--gemm-ops does not apply to --op block"),

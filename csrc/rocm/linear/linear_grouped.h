@@ -19,6 +19,7 @@ template <class Matrix_, class Tile_>
 struct OnGemm {
     using Matrix = Matrix_;
     using Tile = Tile_;
+    using Memory = typename Gemm<Matrix, Tile>::Memory;
     static constexpr int COLUMNS = Tile::COLUMNS, THREADS = Tile::THREADS;
 };
 
@@ -55,6 +56,7 @@ template <Element Dtype, Element Output, int WIDTH, class... Panels>
 struct LinearGrouped {
     static constexpr int THREADS = largest_of(Panels::Product::THREADS...);
     static constexpr int RESIDENT = largest_of(Panels::Product::Tile::RESIDENT...);
+    static constexpr int LDS_BYTES = largest_of(sizeof(typename Panels::Product::Memory)...);
     static_assert(((Panels::Product::THREADS == THREADS) && ...));
 
     struct Out {
@@ -75,10 +77,11 @@ struct LinearGrouped {
     }
 
     template <class Panel>
-    DEVICE void run_block(Panel, u32 block) const {
+    DEVICE void run_block(Panel, u32 block, void* lds) const {
         using Matrix = typename Panel::Product::Matrix;
         using Tile = typename Panel::Product::Tile;
         using Store = StorePanel<Panel, Output, WIDTH>;
+        auto& memory = *static_cast<typename Panel::Product::Memory*>(lds);
         const u32 first = group_x() * Tile::ROWS;
         const RowsInOrder tile{first, smaller<u32>(rows - first, Tile::ROWS)};
         const auto bias_of = [&](u32 column) {
@@ -86,10 +89,11 @@ struct LinearGrouped {
             return out.bias ? load_item<Dtype>(out.bias, Panel::FIRST_OUTPUT + column) : 0;
         };
         Gemm<Matrix, Tile>::template run<Store::COLUMNS, true>(matrix_at<Matrix>(Panel::AT), block * Tile::COLUMNS, x,
-                                                               tile, bias_of, Store{out.y});
+                                                               tile, bias_of, Store{out.y}, memory.lds, memory.row_terms);
     }
 
     DEVICE void run() const {
-        with_panel_of<Panels...>(group_y(), [&](auto panel, u32 block) { run_block(panel, block); });
+        LDS Vec<u32, 4> memory[ceil_div(LDS_BYTES, 16)];
+        with_panel_of<Panels...>(group_y(), [&](auto panel, u32 block) { run_block(panel, block, memory); });
     }
 };

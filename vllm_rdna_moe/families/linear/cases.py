@@ -18,7 +18,7 @@ from ...core.tiles import PREPARE_WAVES, WORKGROUP_COLUMNS, Grouped
 from ...reference import synthetic
 from ...weights import block_layout, layout
 from ...weights.formats import FORMATS, Dtype
-from ...weights.shapes import STRIP, DenseShape, Panel, Part, ceil_div, dense_shape, round_up
+from ...weights.shapes import STRIP, DenseShape, Panel, Part, ceil_div, dense_shape, round_up, shape_of_parts
 from .op import Dense, bind, embed, pack_dense
 from .plan import Variant, linear_variants, plan_embed, plan_linear_variant
 from .tiles import LinearCall, Slabs
@@ -198,11 +198,18 @@ def samples(asked: settings.Settings) -> dict[str, dict[str, Case]]:
         shape = dense_shape(outputs=256, inputs=inputs, format=format, group=group, zeros=zeros)
         return LinearCase(shape, LinearCall(rows=1, dtype=dtype, batch_invariant=asked.batch_invariant))
 
+    def from_gguf(*formats: str) -> DenseShape:
+        return shape_of_parts([Part.whole(format, rows=128, inputs=512) for format in formats])
+
+    call = LinearCall(rows=1, batch_invariant=asked.batch_invariant)
     return {
         "linear": {
             "fp16": case("fp16"),
             "bf16": case("bf16", dtype="bf16"),
             "int4 with zero points, 4,096 inputs": case("int4", inputs=4096, zeros=True),
             **{format: case(format) for format in FORMATS if format != "int4"},
+            "GGUF's Q8_0": LinearCase(from_gguf("q8_0"), call),
+            "GGUF's Q3_K, Q5_K and F16 side by side": LinearCase(from_gguf("q3_k", "q5_k", "fp16"), call),
+            "an embedding in GGUF's Q4_K": EmbedCase(from_gguf("q4_k"), "fp16"),
         }
     }

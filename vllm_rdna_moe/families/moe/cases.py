@@ -246,6 +246,12 @@ def samples(asked: Settings) -> dict[str, dict[str, Case]]:
         title = f"{'W4A8' if int8 else 'W4A16'} with the {'fp32' if fp32_accum else 'CAS'} epilogue"
         return {title: experts(Mode(fp32_accum=fp32_accum, int8="prefill" if int8 else "never"))}
 
+    def from_gguf(gate_up: str, down: str) -> dict[str, Case]:
+        gate = Part.whole(gate_up, intermediate, hidden)
+        shape = shape_of_stacks(gate, gate, Part.whole(down, hidden, intermediate), activation("silu"))
+        title = f"GGUF's {gate_up.upper()} with down in {down.upper()}"
+        return {title: dataclasses.replace(experts(Mode()), shape=shape)}
+
     block = BlockCase(experts(Mode()), RouterCase(router, torch.float16))
     shared = Shared(
         gate_up=dense_shape(2 * intermediate, hidden, "fp16"),
@@ -263,6 +269,8 @@ def samples(asked: Settings) -> dict[str, dict[str, Case]]:
             "int4 in groups of 32 with zero points, bf16": experts(Mode(), group=32, zeros=True, dtype="bf16"),
             **{format: experts(Mode(), format) for format in FORMATS if format != "int4"},
             **{format: experts(Mode(), format, dtype=format) for format in UNQUANTISED},
+            **from_gguf("q4_k", down="q6_k"),
+            **from_gguf("iq3_xxs", down="iq4_xs"),
         },
         "router": {
             "softmax": RouterCase(Router(experts=128, top_k=8), torch.float16),

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from ...core.plan import ABSENT, Arguments, Launch, Plan, activation_of, element, headers_of, member, named
-from ...core.tiles import Gemv, column_set, even_share, needs_fp32, segment_for
+from ...core.tiles import Gemv, column_set, even_share, needs_fp32, segment_for, segment_multiple
 from ...toolchain.kernel import fields, template
 from ...weights.shapes import LayerShape, Matrix, ceil_div, round_up
 from ..linear.plan import panel_of
@@ -12,7 +12,6 @@ from .problem import ROUTING, Block, Call, Mode, Shared
 from .tiles import Decode
 
 _SHARED_WAVES = 4  # At most, in a workgroup of the second launch.
-_BLOCKS_SEGMENT = 128  # A segment of GGUF's blocks is a multiple of this. One of 16-bit experts need not be.
 
 
 class _FusedPart(NamedTuple):
@@ -109,7 +108,7 @@ def _shared_gate_up(shared: Shared, variant: Decode) -> _FusedPart:
 
     def like_routed(matrix: Matrix, column_sets: int) -> Gemv:
         in_fp32 = needs_fp32(matrix, variant.dot_flushes_subnormals) or routed.encoding == "ActFp32"
-        segment = round_up(routed.segment, _BLOCKS_SEGMENT) if matrix.in_blocks else routed.segment
+        segment = round_up(routed.segment, segment_multiple(matrix))
         return Gemv(
             encoding="ActFp32" if in_fp32 else "ActFp16",
             column_sets=column_sets,
