@@ -29,7 +29,7 @@ def test_a_cards_rows_have_the_files_values_and_the_others_are_zero(place, forma
 
 
 def test_bad_input_is_refused_before_any_launch():
-    with pytest.raises(ValueError, match="it is in q4_k, and the kernel takes q4_0"):
+    with pytest.raises(ValueError, match="it is in q4_k, and the kernel takes q8_0"):
         BlockTable(format="q4_k", width=256, dtype="bf16")
     table, ids = BlockTable(format="q8_0", width=WIDTH, dtype="bf16"), torch.zeros(2, dtype=torch.int64)
     with pytest.raises(ValueError, match="data must have shape"):

@@ -17,6 +17,7 @@ from vllm_rdna_moe.reference.errors import before_rounding
 
 SMALL = HyperShape(hidden=256, rank=32, dtype="bf16")
 SMALL_INT8 = dataclasses.replace(SMALL, int8=True)
+SMALL_GGUF = dataclasses.replace(SMALL, down_blocks="q2_k", up_blocks="iq4_nl", injector="fp32")
 FLASH_NEXT = HyperShape(hidden=2560, rank=320, dtype="bf16")
 EMULATOR = Place("gfx1030")
 places = pytest.mark.parametrize("place", [TRUNCATING, GPU[0]])
@@ -46,7 +47,9 @@ def check(place, shape, inputs, **options):
 
 @pytest.mark.parametrize("place", [TRUNCATING, *NEWER_IF_SLOW, GPU[0]])
 @pytest.mark.parametrize(
-    ("shape", "sizes"), [(SMALL, (1, 3, 13, 70)), (SMALL_INT8, (1, 13, 260))], ids=["bf16", "int8"]
+    ("shape", "sizes"),
+    [(SMALL, (1, 3, 13, 70)), (SMALL_INT8, (1, 13, 260)), (SMALL_GGUF, (1, 13, 260))],
+    ids=["bf16", "int8", "gguf"],
 )
 def test_every_path(place, shape, sizes):
     for tokens in sizes:
@@ -61,6 +64,10 @@ def test_every_path(place, shape, sizes):
         dataclasses.replace(FLASH_NEXT, int8=True),
         HyperShape(hidden=384, rank=400, dtype="fp16"),
         HyperShape(hidden=384, rank=400, dtype="fp16", int8=True),
+        dataclasses.replace(FLASH_NEXT, down_blocks="q8_0", up_blocks="q8_0", injector="bf16"),
+        dataclasses.replace(FLASH_NEXT, down_blocks="iq3_s", up_blocks="iq4_nl", injector="fp32"),
+        HyperShape(hidden=384, rank=416, dtype="bf16", down_blocks="q4_k", injector="bf16"),
+        HyperShape(hidden=384, rank=416, dtype="bf16", up_blocks="q5_0", injector="fp32"),
     ],
     ids=str,
 )
@@ -116,9 +123,9 @@ def test_a_tokens_bits_do_not_depend_on_the_batch_if_that_is_asked_for(place, sh
         assert all(torch.equal(one, other[some]) for one, other in zip(part, whole, strict=True))
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_call_takes_two_launches_at_decode_and_three_at_prefill(int8):
-    shape = dataclasses.replace(FLASH_NEXT, int8=int8)
+@pytest.mark.parametrize("weights", [SMALL, SMALL_INT8, SMALL_GGUF], ids=["bf16", "int8", "gguf"])
+def test_a_call_takes_two_launches_at_decode_and_three_at_prefill(weights):
+    shape = dataclasses.replace(weights, hidden=FLASH_NEXT.hidden, rank=FLASH_NEXT.rank)
     launches = [len(plan_hyper_connection(shape, tokens, cards.V620).launches) for tokens in (1, 3, 24, 512, 65536)]
     assert launches == [2, 2, 2, 3, 3]
 
@@ -176,6 +183,8 @@ def test_bad_input_is_refused_before_any_launch():
         "streams must have shape": (streams[:, :512], weights),
         "norm_weight must be torch.float16": (streams.half(), weights),
         r"up must have shape \[256, 128\]": (streams, weights._replace(up=connection.up)),
+        "down is in q8_0, so the injection's rows must lie apart": (streams, weights._replace(down_blocks="q8_0")),
+        "injector must have shape": (streams, weights._replace(injector=connection.down[:2])),
         "block_output and injection go together": (streams, weights, block_output),
         "injection must have shape": (streams, weights, block_output, injection[:1]),
     }

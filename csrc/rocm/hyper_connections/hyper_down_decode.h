@@ -6,22 +6,24 @@
 #pragma once
 
 #include "core/gemv.h"
-#include "hyper_connections/streams.h"
+#include "hyper_connections/injection.h"
 
-template <class Product, class Input>
+template <class Product, class Input, class Injection, int OUTPUTS>
 struct HyperDownDecode {
-    static constexpr int THREADS = Product::THREADS, RESIDENT = 0, OUTPUTS = Product::Matrix::COLUMNS;
+    static constexpr int THREADS = Product::THREADS, RESIDENT = 0;
+    using Normed = NormedStream<Input::HIDDEN, THREADS>;
     static_assert(Input::HIDDEN % Product::SEGMENT == 0);
 
     Input x;
     const u8* weights;
+    Injection injector;  // Absent if the injection's rows are among the weights.
     float* parts;        // [STREAMS, tokens, OUTPUTS]
     float* normed;       // [tokens, STREAMS, HIDDEN]
     float* inverse_rms;  // [tokens, STREAMS]
     u32 tokens;
 
-    DEVICE void store_normed(u32 token, u32 stream) const {
-        const auto own = x.template normalise<THREADS, THREADS>(token, stream);
+    DEVICE Normed store_normed(u32 token, u32 stream) const {
+        const Normed own = x.template normalise<THREADS, THREADS>(token, stream);
         float* to = normed + u64(token * STREAMS + stream) * Input::HIDDEN;
         UNROLL for (int round = 0; round < own.ROUNDS; ++round) {
             if (!own.live(round)) continue;
@@ -31,13 +33,28 @@ struct HyperDownDecode {
             }
         }
         if (thread_id() == 0) inverse_rms[token * STREAMS + stream] = own.inverse_rms;
+        return own;
+    }
+
+    // Its part follows those of the weights' columns, and like them is not yet divided by the rms.
+    DEVICE void store_normed_and_injection(u32 token, u32 stream) const {
+        typename Injection::Octet octets[Normed::ROUNDS];
+        UNROLL for (int round = 0; round < Normed::ROUNDS; ++round)
+            octets[round] = injector.request(stream, Normed::k(round));
+        const Normed own = store_normed(token, stream);
+        const float sum = Injection::template multiply<THREADS>(own, [&](int round) { return octets[round]; });
+        float* part = parts + (stream * tokens + token) * OUTPUTS + Product::Matrix::COLUMNS;
+        if (thread_id() < STREAMS) part[thread_id()] = sum * reciprocal(own.inverse_rms);
     }
 
     DEVICE void run() const {
         LDS typename Product::Lds lds;
         const u32 first_token = group_x() * Product::ROWS, stream = group_z();
         if (group_y() < Product::ROWS) {
-            if (first_token + group_y() < tokens) store_normed(first_token + group_y(), stream);
+            const u32 token = first_token + group_y();
+            if (token >= tokens) return;
+            if constexpr (SAME<Injection, Absent>) store_normed(token, stream);
+            else store_normed_and_injection(token, stream);
             return;
         }
         const OutputTile tile{

@@ -4,8 +4,9 @@
 #include "core/gemm.h"
 #include "hyper_connections/streams.h"
 
-// After `down`: stores silu(low / 4) as `up` takes it, which is in blocks and padded with zeros, and the injection.
-template <int RANK>
+// After `down`: stores silu(low / 4) as `up` takes it, which is in blocks and padded with zeros, and the injection
+// if its rows are among the weights.
+template <int RANK, bool INJECTS>
 struct StoreLow {
     static constexpr int RUN = OCTET, DEPTH = ceil_div(RANK, FP16_BLOCK) * FP16_BLOCK;
     static constexpr bool INPUT_IN_BLOCKS = false;
@@ -24,7 +25,7 @@ struct StoreLow {
             const float x_scale = ActFp16::scale_for(largest_of_lanes<FP16_BLOCK / OCTET>(ActFp16::peak_of(low)));
             if (Reader::row(pass) >= rows) continue;
 
-            if (column == RANK)
+            if (INJECTS && column == RANK)
                 store(next_injection + token * STREAMS, Vec<float, STREAMS>{sums[0], sums[1], sums[2], sums[3]});
             if (column >= DEPTH) continue;
             const u32 at = token * DEPTH + column;

@@ -3,9 +3,10 @@
 #pragma once
 
 #include "core/encodings.h"
-#include "hyper_connections/streams.h"
+#include "hyper_connections/injection.h"
 
-template <class Input, class DownScaler, class UpScaler, int DOWN_COLUMNS>
+// DOWN_COLUMNS counts those of `down` that need a scale.
+template <class Input, class Injection, class DownScaler, class UpScaler, int DOWN_COLUMNS>
 struct HyperPrepare {
     static constexpr int WAVES = 8, THREADS = WAVES * WAVE, RESIDENT = 0, SHARERS = THREADS / STREAMS;
 
@@ -13,7 +14,9 @@ struct HyperPrepare {
     u8* normed;             // [tokens, STREAMS, HIDDEN], in fp16
     float* normed_scales;   // [tokens]
     float* low_row_scales;  // [tokens]. They are zeroed here, for the first GEMM to raise.
-    DownScaler down;        // Or Absent, as is the next.
+    float* next_injection;  // [tokens, STREAMS]. Without an injector, the first GEMM writes it.
+    Injection injector;     // Or Absent, as are the next two.
+    DownScaler down;
     UpScaler up;
     u32 tokens;
 
@@ -37,14 +40,19 @@ struct HyperPrepare {
             normed_scales[token] = x_scale;
             low_row_scales[token] = 0;
         }
+
+        if constexpr (!SAME<Injection, Absent>) {
+            const auto octet_of = [&](int round) { return injector.request(stream, own.k(round)); };
+            const float sum = Injection::template multiply<THREADS>(own, octet_of);
+            if (thread_id() < STREAMS) next_injection[token * STREAMS + thread_id()] = sum;
+        }
     }
 
     DEVICE void run() const {
         if (group_x() < tokens) return encode(group_x());
-        if constexpr (!SAME<DownScaler, Absent>) {
-            const u32 column = (group_x() - tokens) * WAVES + wave_id();
-            if (column < DOWN_COLUMNS) down.scale(column);
-            else up.scale(column - DOWN_COLUMNS);
-        }
+        const u32 column = (group_x() - tokens) * WAVES + wave_id();
+        if constexpr (!SAME<DownScaler, Absent>)
+            if (column < DOWN_COLUMNS) return down.scale(column);
+        if constexpr (!SAME<UpScaler, Absent>) up.scale(column - DOWN_COLUMNS);
     }
 };

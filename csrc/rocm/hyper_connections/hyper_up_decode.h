@@ -95,6 +95,7 @@ struct HyperUpDecode {
         StoreMixedValue<Dtype, HIDDEN> out{.normed = {}, .y = block_input};
         UNROLL for (int s = 0; s < STREAMS; ++s) out.normed[s] = own[s * HIDDEN];
 
+        load_codebooks<THREADS, typename Product::Matrix>();
         const u32 wave_column = Product::TEAM > 1 ? wave_id() * Product::WAVE_COLUMNS : 0;
         const auto sums = Product::multiply(typename Product::Matrix(weights), tile.first_column + wave_column,
                                             low.from_row(first_token), tile.rows, lds.staged[0], 0);

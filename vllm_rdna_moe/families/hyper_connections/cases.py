@@ -14,12 +14,15 @@ from ...core.execute import execute
 from ...core.family import Case, Result
 from ...core.plan import Plan
 from ...reference import hyper_connections as answers
+from ...reference.blocks import dequantize_blocks, random_blocks
 from ...reference.errors import before_rounding
 from ...settings import Settings
+from ...weights.blocks import Blocks
 from ...weights.formats import INT8_GROUP
 from ...weights.quantising import to_int8
+from ...weights.shapes import Matrix
 from .op import HyperWeights, bind, empty_outputs, pack_down, pack_up
-from .plan import HyperShape, Variant, plan_variant, variants
+from .plan import STREAMS, HyperShape, Variant, plan_variant, variants
 
 _EPSILON = 1e-6
 
@@ -65,11 +68,31 @@ def _tokens(variant: Variant) -> int:
 def random_weights(shape: HyperShape, device: torch.device) -> tuple[answers.Connection, HyperWeights]:
     """Return seeded weights for the reference, on the CPU, and the same for the kernels."""
     connection = answers.random_connection(shape.hidden, shape.rank, TORCH_TYPES[shape.dtype])
-    moved = connection.to(device)
-    weights = HyperWeights(moved.norm_weight, pack_down(shape, moved.down), pack_up(shape, moved.up), shape.rank)
-    if shape.int8:
-        connection = dataclasses.replace(connection, down=_through_int8(moved.down), up=_through_int8(moved.up))
-    return connection, weights
+    apart = STREAMS if shape.injector else 0
+    down, injector = connection.down.split([len(connection.down) - apart, apart])
+    down_values, down_stored = _in_format(down, shape.down, device)
+    up_values, up_stored = _in_format(connection.up, shape.up, device)
+    if shape.injector == "fp32":  # With digits that 16 bits lack.
+        injector = injector.float() / 1.1
+    weights = HyperWeights(
+        norm_weight=connection.norm_weight.to(device),
+        down=pack_down(shape, down_stored),
+        up=pack_up(shape, up_stored),
+        rank=shape.rank,
+        injector=injector.to(device, copy=True) if apart else None,
+        down_blocks=shape.down_blocks,
+        up_blocks=shape.up_blocks,
+    )
+    return dataclasses.replace(connection, down=torch.cat([down_values, injector]), up=up_values), weights
+
+
+def _in_format(weight: Tensor, matrix: Matrix, device: torch.device) -> tuple[Tensor, Tensor | Blocks]:
+    """Return the values that the kernels should find, and what to pack. Blocks are drawn, not made from `weight`."""
+    if matrix.in_blocks:
+        data = random_blocks(matrix.format, tuple(weight.shape), torch.Generator("cpu").manual_seed(0))
+        return dequantize_blocks(matrix.format, data), Blocks(matrix.format, data.to(device))
+    moved = weight.to(device)
+    return _through_int8(moved) if matrix.is_packed else weight, moved
 
 
 def _through_int8(weight: Tensor) -> Tensor:

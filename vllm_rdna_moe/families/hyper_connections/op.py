@@ -1,5 +1,6 @@
 """`hyper_connection`: everything between one block's output and the next block's input."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor
 from ... import settings
 from ...core.checks import FLOATS, HALVES, TYPE_NAMES, check_in_place, check_tensor
 from ...core.execute import NAMESPACE, Bindings, execute, with_aligned_rows
+from ...core.packing import pack_blocks
 from ...runtime import device_for
 from ...weights import limits
+from ...weights.blocks import Blocks
 from ...weights.formats import INT8_GROUP
 from ...weights.quantising import to_int8
+from ...weights.shapes import Matrix
 from ..linear.op import pack_linear
 from .plan import STREAMS, HyperShape, plan_hyper_connection
 
@@ -24,21 +28,37 @@ class HyperWeights(NamedTuple):
     up: Tensor
     """From `pack_up`."""
     rank: int
+    injector: Tensor | None = None
+    """[4, 4 * hidden], in the streams' dtype or fp32: the injection's rows, unless `down` holds them."""
+    down_blocks: str | None = None
+    """The GGUF type of `down`, if it has one. The next is that of `up`."""
+    up_blocks: str | None = None
 
 
-def pack_down(shape: HyperShape, weight: Tensor) -> Tensor:
-    """Pack [outputs, 4 * hidden], whose outputs are the rank and then, if there is one, the injection."""
+def pack_down(shape: HyperShape, weight: Tensor | Blocks) -> Tensor:
+    """Pack [outputs, 4 * hidden], whose outputs are the rank and then, if `down` is to hold one, the injection."""
+    if isinstance(weight, Blocks):
+        return _in_blocks("down", weight, shape.down)
     missing = shape.down.columns - len(weight)
     return _stored(shape, torch.nn.functional.pad(weight, (0, 0, 0, missing)) if missing else weight)
 
 
-def pack_up(shape: HyperShape, weight: Tensor) -> Tensor:
+def pack_up(shape: HyperShape, weight: Tensor | Blocks) -> Tensor:
     """Pack [4 * hidden, rank], so that a value's four gates are neighbours.
 
     In 16 bits the result is [hidden, 4 * rank], so that loading a checkpoint's tensor into it is an error.
     """
-    interleaved = weight.view(STREAMS, shape.hidden, shape.rank).transpose(0, 1).contiguous()
-    return _stored(shape, interleaved.flatten(0, 1)) if shape.int8 else interleaved.flatten(1)
+
+    def interleaved(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (STREAMS, shape.hidden)).transpose(0, 1).contiguous()
+
+    if isinstance(weight, Blocks):
+        return _in_blocks("up", dataclasses.replace(weight, data=interleaved(weight.data).flatten(0, 1)), shape.up)
+    return _stored(shape, interleaved(weight).flatten(0, 1)) if shape.int8 else interleaved(weight).flatten(1)
+
+
+def _in_blocks(name: str, weight: Blocks, matrix: Matrix) -> Tensor:
+    return pack_blocks(name, [dataclasses.replace(weight, data=weight.data[None])], matrix)[0]
 
 
 def _stored(shape: HyperShape, weight: Tensor) -> Tensor:
@@ -74,6 +94,9 @@ def hyper_connection(
         weights.down,
         weights.up,
         weights.rank,
+        weights.injector,
+        weights.down_blocks,
+        weights.up_blocks,
         epsilon,
         batch_invariant,
     )
@@ -111,6 +134,7 @@ def bind(
         "norm_weight": weights.norm_weight,
         "down": weights.down,
         "up": weights.up,
+        "injector": weights.injector,
         "epsilon": float(epsilon),
         "combined": None if block_output is None else combined,
         "block_input": block_input,
@@ -123,19 +147,26 @@ def _checked_shape(
 ) -> HyperShape:
     device, dtype = weights.down.device, streams.dtype
     check_tensor("streams", streams, HALVES, ["tokens", weights.norm_weight.numel()], device)
+    if weights.injector is not None:
+        check_tensor("injector", weights.injector, [dtype, torch.float32], [STREAMS, streams.shape[1]], device)
+        check_in_place("injector", weights.injector)
+    matrices = ((weights.down, weights.down_blocks), (weights.up, weights.up_blocks))
     shape = HyperShape(
         hidden=streams.shape[1] // STREAMS,
         rank=weights.rank,
         dtype=TYPE_NAMES[dtype],
-        int8=weights.down.dtype == torch.uint8,
+        int8=any(data.dtype == torch.uint8 and not blocks for data, blocks in matrices),
+        down_blocks=weights.down_blocks,
+        up_blocks=weights.up_blocks,
+        injector=None if weights.injector is None else TYPE_NAMES[weights.injector.dtype],
     )
     check_tensor("norm_weight", weights.norm_weight, [dtype], [shape.width], device)
-    if shape.int8:
-        check_tensor("down", weights.down, [torch.uint8], [shape.down.nbytes], device)
-        check_tensor("up", weights.up, [torch.uint8], [shape.up.nbytes], device)
-    else:
-        check_tensor("down", weights.down, [dtype], [shape.down.columns, shape.width], device)
-        check_tensor("up", weights.up, [dtype], [shape.hidden, STREAMS * shape.rank], device)
+    for name, matrix, in_16_bits in (
+        ("down", shape.down, [shape.down.columns, shape.width]),
+        ("up", shape.up, [shape.hidden, STREAMS * shape.rank]),
+    ):
+        stored_as, sizes = (torch.uint8, [matrix.nbytes]) if matrix.is_packed else (dtype, in_16_bits)
+        check_tensor(name, getattr(weights, name), [stored_as], sizes, device)
     for name in ("norm_weight", "down", "up"):
         check_in_place(name, getattr(weights, name))
 
@@ -157,10 +188,13 @@ def _hyper_connection(
     down: Tensor,
     up: Tensor,
     rank: int,
+    injector: Tensor | None,
+    down_blocks: str | None,
+    up_blocks: str | None,
     epsilon: float,
     batch_invariant: bool | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    weights = HyperWeights(norm_weight, down, up, rank)
+    weights = HyperWeights(norm_weight, down, up, rank, injector, down_blocks, up_blocks)
     shape = _checked_shape(streams, block_output, injection, weights)
     if not 0 < epsilon <= 1:
         raise ValueError(f"epsilon must be in (0, 1], not {epsilon}")

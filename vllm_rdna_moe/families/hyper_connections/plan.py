@@ -1,6 +1,7 @@
 """The launches of a hyper-connection: two on the GEMV, or three on the GEMM. The tiles rest on counts, not on times."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...cards import Target
@@ -16,11 +17,12 @@ from ...core.tiles import (
     grouped_tiles,
     input_encoding,
     row_major_tile,
+    segment_multiple,
 )
 from ...toolchain.kernel import template
 from ...weights import limits
-from ...weights.formats import INT8_GROUP, Dtype
-from ...weights.shapes import DEPTH_MULTIPLE, STRIP, Matrix, ceil_div, dense_shape, round_up
+from ...weights.formats import INT8_GROUP, Dtype, block_format
+from ...weights.shapes import DEPTH_MULTIPLE, STRIP, Matrix, block_matrix, ceil_div, dense_shape, round_up
 
 STREAMS = 4
 """A value's gates are as many sums as an epilogue gets at once."""
@@ -50,7 +52,12 @@ class HyperShape:
     rank: int
     dtype: Dtype
     int8: bool = False
-    """The two matrices are in int8, and not in `dtype`."""
+    """A matrix that is not in blocks is in int8, and not in `dtype`."""
+    down_blocks: str | None = None
+    """The GGUF type of `down`, if it has one. The next is that of `up`."""
+    up_blocks: str | None = None
+    injector: Dtype | None = None
+    """The type of the injection's rows, if they lie apart from `down`, as they must if either came in blocks."""
 
     def __post_init__(self) -> None:
         limits.check_range("the hidden size", self.hidden, _HIDDEN_MULTIPLE, _MOST_HIDDEN)
@@ -58,25 +65,36 @@ class HyperShape:
             raise ValueError(f"the hidden size is {self.hidden:,}, which is not a multiple of {_HIDDEN_MULTIPLE}")
         limits.check_range("the rank", self.rank, limits.MULTIPLE, _MOST_RANK)
         limits.check_size("the rank", self.rank)
+        if self.up_blocks and self.rank % block_format(self.up_blocks).block:
+            raise ValueError(f"the rank is {self.rank:,}, which is no multiple of the blocks of {self.up_blocks}")
+        if self.down_blocks and not self.injector:
+            raise ValueError(f"down is in {self.down_blocks}, so the injection's rows must lie apart")
 
     @property
     def width(self) -> int:
         return STREAMS * self.hidden
 
     @property
+    def part_columns(self) -> int:
+        """What the first product gives: the rank, the injection, and padding."""
+        return self.rank + STRIP
+
+    @property
     def down(self) -> Matrix:
-        """Its outputs are the rank, the injection, and zeros."""
-        return self._matrix(self.rank + STRIP, self.width)
+        return self._matrix(self.rank if self.injector else self.part_columns, self.width, self.down_blocks)
 
     @property
     def up(self) -> Matrix:
-        return self._matrix(self.width, self.rank)
+        return self._matrix(self.width, self.rank, self.up_blocks)
 
-    def _matrix(self, outputs: int, inputs: int) -> Matrix:
+    def _matrix(self, outputs: int, inputs: int, blocks: str | None) -> Matrix:
+        if blocks:
+            return block_matrix(outputs, inputs, blocks)
         return dense_shape(outputs, inputs, "int8" if self.int8 else self.dtype, INT8_GROUP).matrix
 
     def __str__(self) -> str:
-        weights = f"int8 group {INT8_GROUP} (from {self.dtype})" if self.int8 else self.dtype
+        plain = f"int8 group {INT8_GROUP} (from {self.dtype})" if self.int8 else self.dtype
+        weights = " and ".join(dict.fromkeys((self.down_blocks or plain, self.up_blocks or plain)))
         return f"{weights}, {STREAMS} streams of {self.hidden}, rank {self.rank}"
 
 
@@ -108,29 +126,30 @@ def variants(shape: HyperShape, target: Target, batch_invariant: bool) -> list[V
 def choose_variant(shape: HyperShape, tokens: int, target: Target, batch_invariant: bool) -> Variant:
     if batch_invariant:
         return _gemv_tiles(shape, _SLAB_TOKENS[-1], target)
-    if tokens <= (_PACKED_GEMV_TOKENS if shape.int8 else _GEMV_TOKENS):
+    if tokens <= (_PACKED_GEMV_TOKENS if shape.down.is_packed else _GEMV_TOKENS):
         return _gemv_tiles(shape, next((each for each in _SLAB_TOKENS if tokens <= each), _SLAB_TOKENS[-1]), target)
     return _gemm_tiles(shape, tokens, target)
 
 
 def _gemv_tiles(shape: HyperShape, rows: int, target: Target) -> OnGemv:
     """The waves of `down` share a stream's k. Those of `up`, whose K is short, share the rows and each stage one."""
-    encoding: Encoding = input_encoding(shape.down, target)
-    if encoding == "ActFp32" and shape.int8 and rows > 1:
-        encoding = "ActScaledFp32"
-    column_sets = _WAVE_COLUMNS // column_set(shape.down)
+
+    def encoding(matrix: Matrix) -> Encoding:
+        chosen = input_encoding(matrix, target)
+        return "ActScaledFp32" if chosen == "ActFp32" and matrix.is_packed and rows > 1 else chosen
+
     segment = _MOST_DOWN_SEGMENT[rows] if shape.hidden % _MOST_DOWN_SEGMENT[rows] == 0 else _HIDDEN_MULTIPLE
     down = Gemv(
-        encoding=encoding,
-        column_sets=column_sets,
+        encoding=encoding(shape.down),
+        column_sets=_WAVE_COLUMNS // column_set(shape.down),
         segment=segment,
         rows=rows,
         k_waves=even_share(shape.hidden // segment, _MOST_DOWN_WAVES[rows]),
     )
     up = Gemv(
-        encoding=encoding,
-        column_sets=column_sets,
-        segment=min(_MOST_UP_SEGMENT, round_up(shape.rank, DEPTH_MULTIPLE)),
+        encoding=encoding(shape.up),
+        column_sets=_WAVE_COLUMNS // column_set(shape.up),
+        segment=round_up(min(_MOST_UP_SEGMENT, shape.rank), segment_multiple(shape.up)),
         rows=rows,
         team=rows,
     )
@@ -138,14 +157,16 @@ def _gemv_tiles(shape: HyperShape, rows: int, target: Target) -> OnGemv:
 
 
 def _gemm_tiles(shape: HyperShape, tokens: int, target: Target) -> OnGemm:
-    if shape.int8:
-        tile = grouped_tiles([shape.down, shape.up], target, rows_per_expert=_TALL_TILE, matrix_unit=False)
-        return OnGemm(down=tile, up=tile)
-    down = row_major_tile(shape.down, target, rows=_TALL_TILE, waves=4, chunk=64)  # Eight would mostly have no columns.
+    def tall(matrix: Matrix, waves: int) -> Grouped:
+        if matrix.is_packed:
+            return grouped_tiles([matrix], target, rows_per_expert=_TALL_TILE, matrix_unit=False)
+        return row_major_tile(matrix, target, rows=_TALL_TILE, waves=waves, chunk=64)
+
+    down = tall(shape.down, waves=4)  # Eight would mostly have no columns.
     waves = ceil_div(tokens, down.rows) * ceil_div(shape.down.columns, down.columns) * down.waves
-    if waves < WAVES_A_UNIT * target.compute_units:
+    if waves < WAVES_A_UNIT * target.compute_units and not shape.down.is_packed:
         down = row_major_tile(shape.down, target, rows=16, waves=2, chunk=128)
-    return OnGemm(down=down, up=row_major_tile(shape.up, target, rows=_TALL_TILE, waves=8, chunk=64))
+    return OnGemm(down=down, up=tall(shape.up, waves=8))
 
 
 def plan_variant(shape: HyperShape, tokens: int, variant: Variant) -> Plan:
@@ -165,17 +186,25 @@ def _streams_type(shape: HyperShape) -> str:
     return template("Streams", element(shape.dtype), shape.hidden)
 
 
+def _injector(shape: HyperShape) -> tuple[str, Arguments]:
+    """Return the type of a kernel's `injector`, and its arguments."""
+    if not shape.injector:
+        return ABSENT, {"injector": None}
+    return template("Injector", element(shape.injector), shape.hidden), member("injector", weights="injector")
+
+
 def _on_gemv(shape: HyperShape, tokens: int, tiles: OnGemv) -> Plan:
     slabs = ceil_div(tokens, tiles.down.rows)
+    injector, of_injector = _injector(shape)
     down = Launch.of(
         "hyper_connections/hyper_down_decode.h",
-        template("HyperDownDecode", tiles.down.type(shape.down), _streams_type(shape)),
+        template("HyperDownDecode", tiles.down.type(shape.down), _streams_type(shape), injector, shape.part_columns),
         tiles.down.waves,
         (slabs, tiles.down.rows + shape.down.columns // tiles.down.columns(shape.down), STREAMS),
-        {**_STREAMS, "weights": "down", **named("parts", "normed", "inverse_rms"), "tokens": tokens},
+        {**_STREAMS, **of_injector, "weights": "down", **named("parts", "normed", "inverse_rms"), "tokens": tokens},
         *headers_of(shape.down),
     )
-    low = template("JoinedParts", shape.rank, shape.down.columns)
+    low = template("JoinedParts", shape.rank, shape.part_columns)
     up = Launch.of(
         "hyper_connections/hyper_up_decode.h",
         template("HyperUpDecode", tiles.up.type(shape.up), low, element(shape.dtype)),
@@ -188,7 +217,7 @@ def _on_gemv(shape: HyperShape, tokens: int, tiles: OnGemv) -> Plan:
         },
         *headers_of(shape.up),
     )
-    floats = {"parts": STREAMS * shape.down.columns, "normed": shape.width, "inverse_rms": STREAMS}
+    floats = {"parts": STREAMS * shape.part_columns, "normed": shape.width, "inverse_rms": STREAMS}
     return Plan((down, up), {name: tokens * count * 4 for name, count in floats.items()})
 
 
@@ -210,7 +239,7 @@ def _on_gemm(shape: HyperShape, tokens: int, tiles: OnGemm) -> Plan:
         "down",
         shape.down,
         tiles.down,
-        template("StoreLow", shape.rank),
+        template("StoreLow", shape.rank, not shape.injector),
         member("x", values="normed", x_scales=None, row_scales="normed_scales")
         | member("out", **low, next_injection="next_injection"),
     )
@@ -229,23 +258,30 @@ def _on_gemm(shape: HyperShape, tokens: int, tiles: OnGemm) -> Plan:
         "low_scales": tokens * blocks * 4,
         "low_row_scales": tokens * 4,
     }
-    if tiles.down.scales_weights:
-        scratch |= {"down_scales": shape.down.columns * 4, "up_scales": shape.up.columns * 4}
-    return Plan((_prepare(shape, tokens, tiles.down.scales_weights), down, up), scratch)
+    scaled = {
+        name: matrix
+        for name, matrix, tile in (("down", shape.down, tiles.down), ("up", shape.up, tiles.up))
+        if tile.scales_weights
+    }
+    scratch |= {f"{name}_scales": matrix.columns * 4 for name, matrix in scaled.items()}
+    return Plan((_prepare(shape, tokens, scaled), down, up), scratch)
 
 
-def _prepare(shape: HyperShape, tokens: int, scales_weights: bool) -> Launch:
-    scalers, columns, headers = [ABSENT, ABSENT], 0, []
-    arguments: Arguments = {"down": None, "up": None}
-    if scales_weights:
-        scalers = [template("ColumnScaler", element(shape.dtype), each.depth) for each in (shape.down, shape.up)]
-        columns, headers = shape.down.columns + shape.up.columns, ["weights/row_major_gemm.h"]
-        arguments = member("down", weights="down", found="down_scales") | member("up", weights="up", found="up_scales")
+def _prepare(shape: HyperShape, tokens: int, scaled: Mapping[str, Matrix]) -> Launch:
+    """`scaled` has the 16-bit matrices whose columns need scales."""
+    injector, arguments = _injector(shape)
+    scalers, columns = [], []
+    for name in ("down", "up"):
+        matrix = scaled.get(name)
+        scalers.append(template("ColumnScaler", element(shape.dtype), matrix.depth) if matrix else ABSENT)
+        columns.append(matrix.columns if matrix else 0)
+        arguments |= member(name, weights=name, found=f"{name}_scales") if matrix else {name: None}
+    outputs = named("normed", "normed_scales", "low_row_scales", "next_injection")
     return Launch.of(
         "hyper_connections/hyper_prepare.h",
-        template("HyperPrepare", _streams_type(shape), *scalers, shape.down.columns),
+        template("HyperPrepare", _streams_type(shape), injector, *scalers, columns[0]),
         PREPARE_WAVES,
-        (tokens + columns // PREPARE_WAVES,),
-        {**_STREAMS, **named("normed", "normed_scales", "low_row_scales"), **arguments, "tokens": tokens},
-        *headers,
+        (tokens + sum(columns) // PREPARE_WAVES,),
+        {**_STREAMS, **outputs, **arguments, "tokens": tokens},
+        *(["weights/row_major_gemm.h"] if scaled else []),
     )

@@ -12,12 +12,13 @@ from ...core.checks import dtype_name
 from ...core.family import Arm, Legend, Round, Work, Workload, copy_count, some_of
 from ...core.plan import Plan
 from ...reference import hyper_connections as answers
-from ...weights.formats import INT8_GROUP
+from ...weights.formats import BLOCK_FORMATS, INT8_GROUP
 from .cases import random_weights
 from .op import hyper_connection
 from .plan import STREAMS, HyperShape, plan_hyper_connection
 
 _FLASH_NEXT = (2560, 320)
+_OF_ANY_RANK = "q8_0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +42,9 @@ class HyperConnection(Workload):
         cls, shape: tuple[int, int] = _FLASH_NEXT, format: str | None = None, dtype: str | None = None
     ) -> "HyperConnection":
         dtype = dtype or ("float16" if format == "fp16" else "bfloat16")
-        if format not in (None, "int8", dtype_name(dtype)):
-            raise ValueError(f"a hyper-connection in {dtype} has {dtype_name(dtype)} or int8 weights, not {format}")
+        if format not in (None, "int8", dtype_name(dtype), *BLOCK_FORMATS):
+            takes = f"{dtype_name(dtype)} or int8 weights, or one of GGUF's types"
+            raise ValueError(f"a hyper-connection in {dtype} has {takes}, not {format}")
         workload = cls(hidden=shape[0], rank=shape[1], format=format or dtype_name(dtype), dtype=dtype)
         try:
             workload.shape()
@@ -51,7 +53,14 @@ class HyperConnection(Workload):
         return workload
 
     def shape(self) -> HyperShape:
-        return HyperShape(hidden=self.hidden, rank=self.rank, dtype=dtype_name(self.dtype), int8=self.format == "int8")
+        dtype = dtype_name(self.dtype)
+        if self.format not in BLOCK_FORMATS:
+            return HyperShape(hidden=self.hidden, rank=self.rank, dtype=dtype, int8=self.format == "int8")
+        # llama.cpp too takes another type for rows that are no multiple of a block.
+        up = _OF_ANY_RANK if self.rank % BLOCK_FORMATS[self.format].block else self.format
+        return HyperShape(
+            hidden=self.hidden, rank=self.rank, dtype=dtype, down_blocks=self.format, up_blocks=up, injector=dtype
+        )
 
     @property
     def name(self) -> str:
@@ -90,13 +99,20 @@ class Copies:
         tensors, rows = [each for each in inputs if each is not None], some_of(torch.arange(tokens))
         expected = answers.hyper_connection(answers.Inputs(*(each[rows] for each in tensors)), self._connection)
         moved = answers.Inputs(*(each.to(self._where) for each in tensors))
-        weight_bytes = self._size * (1 + 2 / INT8_GROUP if self._shape.int8 else 2)
         return Round(
             calls=[Call(moved, copy) for copy in range(len(self._weights))],
-            work=Work(products=tokens * self._size, weights=self._size, weight_bytes=weight_bytes),
+            work=Work(products=tokens * self._size, weights=self._size, weight_bytes=self._weight_bytes()),
             rows=rows.to(self._where),
             expected=expected.block_input.to(self._where),
         )
+
+    def _weight_bytes(self) -> float:
+        """Count them as a checkpoint has them."""
+        shape = self._shape
+        plain = 1 + 2 / INT8_GROUP if shape.int8 else 2
+        each = shape.rank * shape.width
+        in_file = [BLOCK_FORMATS[name].file_bytes(each) for name in (shape.down_blocks, shape.up_blocks) if name]
+        return sum(in_file) + (self._size - len(in_file) * each) * plain
 
     def run(self, call: Call, arm: Arm) -> Tensor:
         streams, block_output, injection = call.inputs

@@ -13,38 +13,16 @@ from ...core.checks import TORCH_TYPES, check_tensor
 from ...core.execute import execute
 from ...core.family import Result
 from ...core.plan import Launch, Plan, element, named
-from ...reference.blocks import block_size, dequantize_blocks, random_blocks
+from ...reference.blocks import dequantize_blocks, random_blocks
 from ...toolchain.kernel import fields, template
 from ...weights import limits
-from ...weights.formats import Dtype
+from ...weights.formats import BLOCK_FORMATS, RUN, Dtype
 from ...weights.shapes import ceil_div
 
-_BLOCK = 32
 _WAVES = 4
 _MOST_WIDTH = 1024
 _CHECKED_ROWS = 9
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Block:
-    """The BlockOf32 of csrc/rocm/linear/block_rows.h."""
-
-    bits: int
-    zero: int = 0
-    has_minimum: bool = False
-    is_scale_a_power: bool = False
-    has_levels: bool = False
-
-
-_BLOCKS = {
-    "q4_0": _Block(bits=4, zero=8),
-    "q4_1": _Block(bits=4, has_minimum=True),
-    "q5_0": _Block(bits=5, zero=16),
-    "q5_1": _Block(bits=5, has_minimum=True),
-    "q8_0": _Block(bits=8),
-    "iq4_nl": _Block(bits=4, has_levels=True),
-    "mxfp4": _Block(bits=4, has_levels=True, is_scale_a_power=True),
-}
+_TYPES = [name for name, format in BLOCK_FORMATS.items() if format.block == RUN]
 """All that fit the n-gram table's rows of 160."""
 
 
@@ -58,13 +36,13 @@ class BlockTable:
     """Of the rows that come back."""
 
     def __post_init__(self) -> None:
-        if self.format not in _BLOCKS:
-            raise ValueError(f"it is in {self.format}, and the kernel takes {', '.join(_BLOCKS)}")
-        limits.check_range("the width of a row", self.width, _BLOCK, _MOST_WIDTH)
+        if self.format not in _TYPES:
+            raise ValueError(f"it is in {self.format}, and the kernel takes {', '.join(_TYPES)}")
+        limits.check_range("the width of a row", self.width, RUN, _MOST_WIDTH)
 
     @property
     def row_bytes(self) -> int:
-        return self.width // _BLOCK * block_size(self.format)[1]
+        return BLOCK_FORMATS[self.format].file_bytes(self.width)
 
     def variants(self, target: Target) -> dict[str, Plan]:
         return {"its one kernel": _plan(self, _CHECKED_ROWS)}
@@ -101,7 +79,7 @@ def look_up_rows(table: BlockTable, data: Tensor, ids: Tensor, first: int = 0) -
 
 @functools.lru_cache(maxsize=4096)
 def _plan(table: BlockTable, count: int) -> Plan:
-    kernel = template("BlockRows", _spelt(table.format), table.width // _BLOCK, element(table.dtype))
+    kernel = template("BlockRows", _spelt(table.format), table.width // RUN, element(table.dtype))
     arguments = {**named("table", "ids", "y", "first", "rows"), "count": count}
     return Plan((Launch.of("linear/block_rows.h", kernel, _WAVES, (ceil_div(count, _WAVES),), arguments),), {})
 
@@ -109,15 +87,15 @@ def _plan(table: BlockTable, count: int) -> Plan:
 def _spelt(format: str) -> str:
     import gguf
 
-    block = _BLOCKS[format]
-    levels = getattr(gguf.quants, format.upper()).kvalues if block.has_levels else [0] * 16
+    block = BLOCK_FORMATS[format]
+    levels = getattr(gguf.quants, format.upper()).kvalues if block.kind != "integer" else [0] * 16
     low, high = np.array(levels, np.int8).view("<u8").tolist()
     return fields(
         "BlockOf32",
-        bits=block.bits,
+        bits=block.bits // block.width,
         zero=block.zero,
         has_minimum=block.has_minimum,
-        is_scale_a_power=block.is_scale_a_power,
+        is_scale_a_power=block.kind == "e2m1",
         low_levels=f"{low}ull",
         high_levels=f"{high}ull",
     )
