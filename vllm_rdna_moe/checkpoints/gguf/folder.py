@@ -61,8 +61,9 @@ def download(
 def _folder(origin: Origin, token: Token) -> Path:
     def build() -> dict[str, bytes]:
         header = origin.read_header(token)
-        config = describe(header).config | {"quantization_config": {"quant_method": METHOD, **origin.to_json()}}
-        files = {"config.json": config, **tokenizer.text_files(header, vocab_size=config["vocab_size"])}
+        config = describe(header).config
+        files = tokenizer.text_files(header, vocab_size=config["vocab_size"])
+        files["config.json"] = config | {"quantization_config": {"quant_method": METHOD, **origin.to_json()}}
         _stored_header(origin, lambda: header)
         return {name: json.dumps(contents).encode() for name, contents in files.items()}
 
