@@ -60,6 +60,15 @@ def test_rows_from_the_files_have_the_tables_bits(stored, count):
     assert np.array_equal(out, rows[ids])
 
 
+def test_the_readers_share_a_prompts_rows_of_a_table_that_is_one_shard(stored, monkeypatch):
+    rows, ids = stored[0], np.random.default_rng(0).integers(1000, size=5000)
+    mapped, out, shares = table.MappedRows({0: torch.from_numpy(rows)}), np.zeros_like(rows[ids]), []
+    submit = mapped._readers.submit
+    monkeypatch.setattr(mapped._readers, "submit", lambda *task: shares.append(task) or submit(*task))
+    mapped.gather(ids, out)
+    assert np.array_equal(out, rows[ids]) and len(shares) >= 32
+
+
 @pytest.mark.parametrize("row", [-1, 1000])
 def test_a_row_outside_the_table_is_refused(stored, row):
     with pytest.raises(IndexError, match="has 1000 rows"):

@@ -164,7 +164,9 @@ def _serving(model_config: Any) -> dict[str, Hook]:
     """Return the families that run layers of a model. A GGUF file's dense layers have no kernel but ours."""
     if model_config.quantization != METHOD:
         return dict(_on)
-    return {name: _module(name).HOOK for name in settings.KERNEL_FAMILIES if name in (*_on, *settings.GGUF_FAMILIES)}
+    unasked = ("hyper_connections",) if snapshot().kernels is None else ()  # Nor have those, if they are quantised.
+    serving = (*_on, *settings.GGUF_FAMILIES, *unasked)
+    return {name: _module(name).HOOK for name in settings.KERNEL_FAMILIES if name in serving}
 
 
 def adopt(model: Any, model_config: Any) -> None:
@@ -187,9 +189,9 @@ def describe(model: Any, model_config: Any, *, even_if_off: bool = False) -> lis
 
 def finish(model: Any, described: Sequence[Decision], device: torch.device) -> None:
     """Check the kernels of a model that is loaded, and only then say that they run."""
-    for hook in _on.values():
-        hook.check(model, device)
     serving = dict.fromkeys([*_on, *(each.family for each in described if each.ours)])
+    for family in serving:
+        (_on.get(family) or _module(family).HOOK).check(model, device)
     decisions.publish([_outcome(family, described, device) for family in serving])
 
 

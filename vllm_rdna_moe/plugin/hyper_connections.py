@@ -1,7 +1,8 @@
 """The hyper-connections' hook, for the model code that vLLM runs Flash-Next with on a Radeon.
 
 A connection is taken once its weights are in. Its two projections keep their weights, in our order, and its `mix` and
-`combine_and_mix` become one op. `combine` alone is one launch already, and stays vLLM's.
+`combine_and_mix` become one op. `combine` alone is one launch already, and stays vLLM's. One that a GGUF file has
+quantised is taken as soon as it is built, and packs its weights from the file.
 """
 
 import dataclasses
@@ -14,26 +15,33 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 
 from ..checkpoints import Declined
-from ..core.checks import HALVES, TYPE_NAMES
+from ..checkpoints.gguf import METHOD, GgufError
+from ..checkpoints.gguf.architectures import Source
+from ..core.checks import HALVES, TORCH_TYPES, TYPE_NAMES
 from ..families.hyper_connections.cases import HyperCase
 from ..families.hyper_connections.op import HyperWeights, hyper_connection, pack_down, pack_up
 from ..families.hyper_connections.plan import STREAMS, HyperShape
-from ..settings import snapshot
+from ..settings import KERNELS, snapshot
+from ..weights.blocks import Blocks
 from ..weights.formats import INT8_GROUP
+from ..weights.shapes import Matrix
 from . import patching
 from .checkpoint import check_loading
 from .decisions import Decision, count_formats
 from .families import Hook, LoadedLayers, check_device, declining, weight_bytes
+from .gguf.file import Claim, file_of, placeholder
 from .patching import Patch
 
 FAMILY = "hyper_connections"
 _AMD_CODE = "vllm.models.qwen4_exp.amd.hyperconnection"
+_CLASS = "GatedResidual"  # By name, so that no other model imports Flash-Next's code.
+Pack = Callable[[HyperShape, Tensor | Blocks], Tensor]
 
 
 class PackedMethod(LinearMethodBase):
     """One of a connection's projections. The packed weight takes the loaded one's name, as offloading goes by name."""
 
-    def __init__(self, shape: HyperShape, pack: Callable[[HyperShape, Tensor], Tensor]) -> None:
+    def __init__(self, shape: HyperShape, pack: Pack) -> None:
         self._shape, self._pack = shape, pack
         self.bytes_per_weight = 1 + 2 / INT8_GROUP if shape.int8 else 2
 
@@ -47,6 +55,32 @@ class PackedMethod(LinearMethodBase):
         raise NotImplementedError("a hyper-connection's projections run only inside its own kernels")
 
 
+class GgufMethod(PackedMethod):
+    """A projection whose weights come straight from the file: its matrix, and for `down` the injection's rows."""
+
+    def __init__(self, layer: Any, shape: HyperShape, pack: Pack, matrix: Matrix, sources: dict[str, Source]) -> None:
+        super().__init__(shape, pack)
+        self.bytes_per_weight = 0  # Its parameter has the packed size from the start.
+        layer.rdna_moe_claim = Claim(sources)
+        layer.weight = placeholder((matrix.nbytes,), layer.weight.device)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        claim = layer.rdna_moe_claim
+        source, *of_injection = claim.sources.values()
+        weights = claim.weights(source).to(layer.weight.device)
+        try:
+            packed = self._pack(self._shape, weights if source.is_quantised else weights.to(self._dtype))
+        except ValueError as error:
+            raise GgufError.at(source.stored_name, f"it cannot be packed: {error}") from None
+        layer.weight = torch.nn.Parameter(packed, requires_grad=False)
+        for rows in map(claim.weights, of_injection):
+            layer.injector.copy_(rows.values() if isinstance(rows, Blocks) else rows)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return TORCH_TYPES[self._shape.dtype]
+
+
 def _down(connection: Any) -> Any:
     """The model's last connection leads to no block, so it has no injection."""
     return connection.input_mix_weight_down_block_inject if connection.use_combine else connection.input_mix_weight_down
@@ -57,9 +91,59 @@ def _take(connection: Any, model_config: Any) -> HyperCase:
         raise Declined("it is not of the model code that vLLM runs on a Radeon")
     patching.install(_MODEL_PATCHES)
     shape = _shape(connection, model_config.dtype)
-    _down(connection).quant_method = PackedMethod(shape, pack_down)
-    connection.input_mix_weight_up.quant_method = PackedMethod(shape, pack_up)
+    if sources := _quantised_sources(connection, model_config):
+        shape = _claim(connection, shape, *sources)
+    else:
+        _down(connection).quant_method = PackedMethod(shape, pack_down)
+        connection.input_mix_weight_up.quant_method = PackedMethod(shape, pack_up)
     return HyperCase(shape=shape, batch_invariant=snapshot().batch_invariant)
+
+
+def _quantised_sources(connection: Any, model_config: Any) -> list[dict[str, Source]]:
+    """Return a GGUF file's down, injection and up, if any is quantised. The last connection has no injection."""
+    if model_config.quantization != METHOD or not (file := file_of(get_current_vllm_config().quant_config)):
+        return []
+    prefix = connection.input_mix_weight_up.prefix.removesuffix("input_mix_weight_up")
+    found = [
+        file.dense(prefix + leaf) for leaf in ("input_mix_weight_down", "block_inject_weight", "input_mix_weight_up")
+    ]
+    return found if any(_blocks(sources) for sources in found) else []
+
+
+def _blocks(sources: dict[str, Source]) -> str | None:
+    return next((source.format for source in sources.values() if source.is_quantised), None)
+
+
+def _claim(
+    connection: Any, plain: HyperShape, down: dict[str, Source], injection: dict[str, Source], up: dict[str, Source]
+) -> HyperShape:
+    """The injection's few rows are unpacked to fp32 if they are quantised, which is exact."""
+    with declining():
+        shape = dataclasses.replace(
+            plain,
+            int8=plain.int8 and not (_blocks(down) and _blocks(up)),
+            down_blocks=_blocks(down),
+            up_blocks=_blocks(up),
+            injector="fp32" if _blocks(injection) else plain.dtype,
+        )
+    first, second = _down(connection), connection.input_mix_weight_up
+    stored_as = TORCH_TYPES[shape.injector or shape.dtype]
+    first.register_buffer("injector", first.weight.new_zeros(STREAMS, shape.width, dtype=stored_as), persistent=False)
+    first.quant_method = GgufMethod(first, shape, pack_down, shape.down, down | injection)
+    second.quant_method = GgufMethod(second, shape, pack_up, shape.up, up)
+    return shape
+
+
+def take_from_file(model: Any, model_config: Any) -> None:
+    """Take the connections that a GGUF file has quantised, before it loads. vLLM has no kernel for them."""
+    connections = (each for each in model.modules() if type(each).__name__ == _CLASS)
+    quantised = torch.nn.ModuleList(each for each in connections if _quantised_sources(each, model_config))
+    if (named := snapshot().kernels) is None or FAMILY in named:
+        _CONNECTIONS.adopt(quantised, model_config)
+    for connection in quantised:
+        if isinstance(reason := getattr(connection, "rdna_moe", f"{KERNELS} leaves out {FAMILY}"), str):
+            name = model_config.model_arch_config.quantization_config["name"]
+            raise GgufError.at(name, f"its quantised hyper-connections run only on our kernels, but {reason}")
 
 
 def _shape(connection: Any, dtype: torch.dtype) -> HyperShape:
@@ -96,11 +180,15 @@ def _mix(
     if not isinstance(getattr(connection, "rdna_moe", None), HyperCase):
         pending = () if prev_block_output is None else (prev_block_output, prev_injection)
         return stock(connection, hidden_states, *pending)
+    shape, down = connection.rdna_moe.shape, _down(connection)
     weights = HyperWeights(
         norm_weight=connection.hc_norm.weight,
-        down=_down(connection).weight,
+        down=down.weight,
         up=connection.input_mix_weight_up.weight,
-        rank=connection.hc_lowrank,
+        rank=shape.rank,
+        injector=down.injector if shape.injector else None,
+        down_blocks=shape.down_blocks,
+        up_blocks=shape.up_blocks,
     )
     streams, block_input, injection = hyper_connection(
         hidden_states, weights, prev_block_output, prev_injection, epsilon=connection.config.rms_norm_eps
@@ -134,7 +222,7 @@ def _summarise(taken: Sequence[Decision], place: str) -> str:
 _CONNECTIONS = LoadedLayers(
     family=FAMILY,
     kind="hyper-connection",
-    matches=lambda module: type(module).__name__ == "GatedResidual",  # So no other model imports Flash-Next's code.
+    matches=lambda module: type(module).__name__ == _CLASS,
     take=_take,
     stock_kernel=lambda connection: "Triton",
 )

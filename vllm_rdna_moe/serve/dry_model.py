@@ -25,7 +25,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ..checkpoints import Declined
 from ..families.moe.cache_sizes import CachedLayer
-from ..plugin import families, ngram
+from ..plugin import families, hyper_connections, ngram
+from ..plugin.checkpoint import is_gguf
 from ..plugin.decisions import Decision, next_model
 from ..settings import snapshot
 
@@ -239,11 +240,14 @@ def on_meta_device(config: VllmConfig, stage: int) -> Iterator[Any]:
         if snapshot().emulate:  # vLLM refuses experts without a gate on any CPU, and allows them on a Radeon.
             stack.enter_context(mock.patch.object(moe_config, "current_platform"))
         stack.enter_context(set_current_vllm_config(config))
+        if is_gguf(config.quant_config):  # vLLM's own n-gram table would be of 16 bits.
+            ngram.use_our_table(config, config.model_config)
         with set_default_torch_dtype(config.model_config.dtype), meta:  # type: ignore[arg-type]
             models = [initialize_model(config)]
             if groups["_PP"].is_last_rank:
                 models += _draft(config)
         for model in models:
+            hyper_connections.take_from_file(model, config.model_config)
             families.adopt(model, config.model_config)
         if families.is_draft(models[-1]):
             _give_a_head(target=models[0], draft=models[-1], model_config=config.model_config)

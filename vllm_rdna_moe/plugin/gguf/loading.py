@@ -15,7 +15,7 @@ from torch import Tensor
 from ...checkpoints import CheckpointError
 from ...checkpoints.gguf import METHOD, GgufError, open_model
 from ...checkpoints.gguf.architectures import Source
-from .. import audit, patching
+from .. import audit, hyper_connections, patching
 from ..checkpoint import is_gguf
 from ..decisions import log_once
 from ..patching import Patch
@@ -67,7 +67,9 @@ def _build(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_confi
     elif is_gguf(vllm_config.quant_config):
         vllm_config = copy.copy(vllm_config)
         vllm_config.quant_config = None
-    return stock(loader, vllm_config, model_config, prefix)
+    model = stock(loader, vllm_config, model_config, prefix)
+    hyper_connections.take_from_file(model, model_config)
+    return model
 
 
 def _refuse_reloading(stock: Callable[..., None], worker: Any, *arguments: Any, **keywords: Any) -> None:

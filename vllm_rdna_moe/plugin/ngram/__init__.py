@@ -6,6 +6,7 @@ vLLM's `--engram-config '{"disk_offload": true}'` leaves it there in any case.
 import logging
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from .. import patching
@@ -46,27 +47,54 @@ def _allow_disk_offload(stock: Callable[..., None], engram_config: Any, model_co
         engram_config.disk_offload = True
 
 
-def _create_model(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-    if not (has_table(model_config) and vllm_config.engram_config.cpu_offload):
-        return stock(loader, vllm_config, model_config, prefix)
+def use_our_table(vllm_config: Any, model_config: Any) -> bool:
+    """Have the model that is about to be built take our table, if it can. A GGUF file's has no other."""
+    from ..checkpoint import is_gguf
+
+    if not has_table(model_config):
+        return False
+    engram_config, is_needed = vllm_config.engram_config, is_gguf(vllm_config.quant_config)
+    if not engram_config.cpu_offload:
+        if is_needed:
+            raise ValueError("rdna_moe: a GGUF file's n-gram table stays off the cards. Leave cpu_offload at true")
+        return False
     try:
         patching.install(MODEL_PATCHES)
-        from . import table
+        import_module(".table", __name__)
     except (Mismatch, ImportError) as error:
         reason = f"the n-gram table can neither stay in its files nor be locked, since {error}"
-        if vllm_config.engram_config.disk_offload:
+        if engram_config.disk_offload or is_needed:
             raise RuntimeError(f"rdna_moe: {reason}") from error
         _log.warning("rdna_moe: %s. vLLM pins all of it", reason)
-        return stock(loader, vllm_config, model_config, prefix)
+        return False
+    return True
+
+
+def _create_model(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    is_ours = use_our_table(vllm_config, model_config)
     model = stock(loader, vllm_config, model_config, prefix)
-    table.place(model, vllm_config)
+    if is_ours:
+        from .table import place
+
+        place(model, vllm_config)
     return model
 
 
 def _our_table(stock: type, *arguments: Any, **keywords: Any) -> Any:
+    from vllm.config import get_current_vllm_config
+
+    from ..gguf.file import file_of
+    from .gguf_table import from_file
     from .table import HostTable
 
-    return HostTable(*arguments, **keywords)
+    file = file_of(get_current_vllm_config().quant_config)
+    return from_file(file, *arguments, **keywords) if file else HostTable(*arguments, **keywords)
+
+
+def _method_of_table(stock: Callable[..., Any], quant_config: Any, *arguments: Any) -> Any:
+    from ..checkpoint import is_gguf
+
+    return stock(None if is_gguf(quant_config) else quant_config, *arguments)
 
 
 def _gather_rows(stock: Callable[..., dict[str, Any]], state: Any, input_batch: Any, req_states: Any) -> dict[str, Any]:
@@ -98,6 +126,14 @@ MODEL_PATCHES = (
         why="The host cannot read the files from inside a graph, so a step's rows are gathered before it.",
         until=_UNTIL,
     ),
+    Patch(
+        target=f"{_MODEL}.common.ngram_embedding:Qwen4ExpPLEEmbeddingMethod.from_quant_config",
+        parameters="quant_config, prefix, embedding_dtype",
+        wrapper=_method_of_table,
+        why="vLLM would warn that a GGUF file's table is left unquantised, though ours keeps the file's type.",
+        until=_UNTIL,
+    ),
+    _used(f"{_PINNED}._lookup", "self, input_ids, output"),
     _used(f"{_PINNED}.allocate_embedding_weight", "self, num_embeddings, embedding_dim, dtype"),
     _used(f"{_PINNED}.weight_loader", "self, param, loaded_weight, checkpoint_start"),
     _used(f"{_PINNED}.bind_file_shards", "self"),

@@ -56,18 +56,19 @@ class MappedRows:
             raise IndexError(f"rdna_moe: the n-gram table has {self._rows} rows, and not rows {ids[0]} to {ids[-1]}")
         shard_of = np.searchsorted(self._starts, ids, side="right") - 1
         within = ids - self._starts[shard_of]
-        shards, firsts, counts = np.unique(shard_of, return_index=True, return_counts=True)
+        firsts = np.unique(shard_of, return_index=True)[1]
 
-        def copy(shard: int, first: int, count: int) -> None:
-            out[order[first : first + count]] = self._shards[shard][within[first : first + count]]
+        def copy(first: int, end: int) -> None:
+            out[order[first:end]] = self._shards[shard_of[first]][within[first:end]]
 
-        if len(ids) > _FEW_ROWS:
-            list(self._readers.map(copy, shards, firsts, counts))
+        if len(ids) > _FEW_ROWS:  # A GGUF file has one shard, so the readers must share that too.
+            firsts = np.union1d(firsts, np.arange(0, len(ids), len(ids) // _READERS))
+            list(self._readers.map(copy, firsts, [*firsts[1:], len(ids)]))
             return
         row_bytes = out.shape[1]
         for address in (self._addresses[shard_of] + within * row_bytes).tolist():
             host_memory.advise(address, row_bytes, mmap.MADV_WILLNEED)
-        list(map(copy, shards, firsts, counts))
+        list(map(copy, firsts, [*firsts[1:], len(ids)]))
 
 
 def is_in_a_file(tensor: Tensor) -> bool:
@@ -95,22 +96,27 @@ class HostTable(Qwen4ExpPLEPinnedHostEmbedding):
         return super().allocate_embedding_weight(num_embeddings if is_meta else 0, embedding_dim, dtype)
 
     @property
+    def stored(self) -> Tensor:
+        """The parameter that holds the table's rows once they are pinned."""
+        return self.weight
+
+    @property
     def pinned_bytes(self) -> int:
         """What this rank's part takes if it is pinned."""
-        return self.num_embeddings_per_partition * self.embedding_dim * self.weight.itemsize
+        return self.num_embeddings_per_partition * self.stored.shape[1] * self.stored.itemsize
 
     def pin(self) -> None:
         rows = super().allocate_embedding_weight(
-            self.num_embeddings_per_partition, self.embedding_dim, self.weight.dtype
+            self.num_embeddings_per_partition, self.stored.shape[1], self.stored.dtype
         )
         host_memory.lock(rows.data_ptr(), rows.nbytes)
-        self.weight.data = rows
-        self._uva_weight = get_accelerator_view_from_cpu_tensor(self.weight)
+        self.stored.data = rows
+        self._uva_weight = get_accelerator_view_from_cpu_tensor(self.stored)
 
     def leave_in_files(self, *, is_dummy: bool) -> None:
         """Under dummy weights there are no files, and every row is zero."""
-        shape = (*self._step_shape, self.embedding_dim)
-        self._staged = torch.zeros(shape, dtype=self.weight.dtype, device=self._device)
+        shape = (*self._step_shape, self.stored.shape[1])
+        self._staged = torch.zeros(shape, dtype=self.stored.dtype, device=self._device)
         self._needs_shards = not is_dummy
 
     def weight_loader(self, param: Tensor, loaded_weight: Tensor, checkpoint_start: int | None = None) -> None:
@@ -122,8 +128,8 @@ class HostTable(Qwen4ExpPLEPinnedHostEmbedding):
             return
         if self.mapped:
             raise RuntimeError("rdna_moe: an n-gram table that stays in its files cannot be reloaded")
-        if loaded_weight.shape[1:] != (self.embedding_dim,):
-            raise ValueError(f"its rows should have {self.embedding_dim} values")
+        if loaded_weight.shape[1:] != self.stored.shape[1:]:
+            raise ValueError(f"its rows should have {self.stored.shape[1]} values")
         if loaded_weight.numel() and not is_in_a_file(loaded_weight):
             raise CheckpointError(
                 "rdna_moe: the n-gram table must stay in its files, but this loader copies them into memory. Leave out "
@@ -144,7 +150,7 @@ class HostTable(Qwen4ExpPLEPinnedHostEmbedding):
         self._shards.clear()
         self._host_ids = torch.empty(self._step_shape, dtype=torch.int64, device="cpu", pin_memory=True)
         self._host_rows = torch.empty(
-            (*self._step_shape, self.embedding_dim), dtype=stored_as, device="cpu", pin_memory=True
+            (*self._step_shape, self.stored.shape[1]), dtype=stored_as, device="cpu", pin_memory=True
         )
 
     def stage(self, ids: Tensor) -> None:
