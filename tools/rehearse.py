@@ -18,6 +18,9 @@ counts the launches and bytes of one decode step of the full model, and ends wit
 With `--fit rx6800` or `--fit 2xv620`, each takes the launch that `rdna-moe serve` fits to those cards on a host of
 128 GB, with its expert cache, and not the recipe as it is written.
 
+A recipe for a GGUF file takes a header of its upload's sizes and types, or to execute, a tiny file that llama.cpp has
+quantised. Each of those tiny files can be executed by itself too, as gemma4.gguf.
+
 All three leave out torch.compile and graph capture.
 """
 
@@ -36,7 +39,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from tools.rehearsal import card, compile_only, count, execute, fitted, models, run
+from tools.rehearsal import card, compile_only, count, execute, fitted, models, run, uploads
 from vllm_rdna_moe.plugin import decisions
 
 _COMPILING = re.compile(r"compiling Triton kernel (\w+)")
@@ -94,9 +97,13 @@ def in_a_process(folder: Path, rehearsal: Rehearsal, server: run.Server) -> run.
     return found
 
 
+def _is_gguf(name: str) -> bool:
+    return name in uploads.ALL or name in execute.GGUF_FILES
+
+
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"of {', '.join(models.ALL)}; default all")
+    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"default all of {', '.join(models.ALL)}")
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--execute", action="store_true", help="run the kernels, and compare with transformers")
     kind.add_argument("--count", action="store_true", help="count one decode step of the full model")
@@ -112,9 +119,14 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--without", action="append", default=[], help="leave out a repair, such as mend_bf16_multiply")
     parser.add_argument("--flags", default="", help="more arguments for vLLM, as --flags='--kv-cache-dtype fp8'")
     options = parser.parse_args()
+    names = {**models.ALL, **(execute.GGUF_FILES if options.execute else uploads.ALL)}
     for name in options.recipes:
-        if name not in models.ALL:
-            parser.error(f"{name} is not one of {', '.join(models.ALL)}")
+        if name not in names:
+            parser.error(f"{name} is not one of {', '.join(names)}")
+        if options.fit and name.endswith(".gguf"):
+            parser.error(f"--fit takes a model of full size, and {name} is tiny")
+        if options.arm == "stock" and _is_gguf(name):
+            parser.error(f"{name} is a GGUF file, which only our kernels run")
     if options.count and len(options.recipes) != 1:
         parser.error("--count takes one recipe")
     if options.context is not None and not (options.count and options.context > 0):
@@ -149,6 +161,7 @@ def main() -> int:
         )
         for name in dict.fromkeys(options.recipes or models.ALL)
         for arm in ([options.arm] if options.arm else arms)
+        if arm == "ours" or not _is_gguf(name)
     ]
     passed = [each for each in found if not each.faults]
     print(f"{len(passed)} of {len(found)} rehearsals passed")

@@ -7,7 +7,7 @@ from unittest import mock
 from vllm_rdna_moe.core import self_check
 from vllm_rdna_moe.runtime import gpu
 
-from . import card, engine, models, run, tensors
+from . import card, engine, models, run, tensors, uploads
 
 _Variant = tuple[str, dict[str, Any]]  # A Triton kernel's name, and what was compiled in of each argument.
 
@@ -15,8 +15,8 @@ _Variant = tuple[str, dict[str, Any]]  # A Triton kernel's name, and what was co
 def rehearse(scratch: Path, server: run.Server, brief: bool = False) -> run.Findings:
     import triton
 
-    few_layers = models.few_layers(models.ALL[server.name], at_least=server.layers)
-    model = models.write(models.write_tokenizer(scratch), few_layers)
+    layers = max(server.layers, uploads.ALL[server.name].least_layers if server.name in uploads.ALL else 0)
+    model = server.write_without_weights(scratch, models.few_layers(server.real_config, at_least=layers))
     # Only the first rank runs here, so it takes the work of all a pipeline's stages, whose layers are whole anyway.
     config = server.configure(model, ["--load-format", "dummy", "--pipeline-parallel-size", "1"])
 

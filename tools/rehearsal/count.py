@@ -32,7 +32,7 @@ _collectives: collections.Counter[str] = collections.Counter()
 
 
 def rehearse(scratch: Path, server: run.Server, context: int = CONTEXT) -> run.Findings:
-    model = models.write(models.write_tokenizer(scratch), _with_16_bit_routers(models.ALL[server.name]))
+    model = server.write_without_weights(scratch, _with_16_bit_routers(server.real_config))
     config = server.configure(model, ["--load-format", "dummy", "--enforce-eager"])
     kernels.install(scratch, Options())
     _skip_large_once_loading()

@@ -19,7 +19,7 @@ def configure(model: Path, arguments: Sequence[str]) -> Any:
 
     command, parser = ServeSubcommand(), FlexibleArgumentParser()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
-    no_tokenizer = [] if (model / "tokenizer.json").exists() else ["--skip-tokenizer-init"]
+    no_tokenizer = [] if model.is_file() or (model / "tokenizer.json").exists() else ["--skip-tokenizer-init"]
     parsed = parser.parse_args(["serve", str(model), *arguments, *no_tokenizer])
     command.validate(parsed)
     parsed.model = parsed.model_tag

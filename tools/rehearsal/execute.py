@@ -11,12 +11,22 @@ from typing import Any
 
 import torch
 
+from tests import gguf_files
+from tests.gguf_files import dequantised
 from vllm_rdna_moe.emulator import Options
 
-from . import engine, kernels, models, run, tensors, tiny
+from . import engine, kernels, run, tensors, tiny
 
 TOLERANCE = 0.02
 """Of a logprob. In bf16 it is what transformers itself strays in bf16, if that is more."""
+LLAMA_CPP_TOLERANCE = 0.15
+"""llama.cpp rounds activations to 8 bits."""
+GGUF_FILES = {
+    "qwen3.6-35b-gguf": "qwen35moe",
+    "flash-next-gguf": "qwen4exp",
+    **{f"{architecture}.gguf": architecture for architecture in gguf_files.NAMES},
+}
+"""The tiny file that each name executes. A name that is no recipe's runs on one card, with vLLM's defaults."""
 
 _CHUNK = 96
 _LOGPROBS = 20
@@ -44,13 +54,22 @@ class Served:
     steps: list[dict[str, engine.Share]]
     launches: list[kernels.Launch]
     faults: list[str]
+    of_text: list[dict[int, float]]
+    """If a text was given, the logprobs of the likeliest after each of its tokens but the last."""
 
 
 def rehearse(scratch: Path, server: run.Server) -> run.Findings:
-    model = tiny.write(scratch, models.ALL[server.name], server.stages, server.layers)
+    path, text, in_llama_cpp = scratch, [], None
+    if architecture := GGUF_FILES.get(server.name):
+        scratch.mkdir(exist_ok=True)
+        path, model = gguf_files.path(architecture), dequantised.model_and_state(architecture)[0]
+        if architecture != gguf_files.UNKNOWN_TO_LLAMA_CPP:
+            text, in_llama_cpp = gguf_files.logprobs(architecture)
+    else:
+        model = tiny.write(scratch, server.real_config, server.stages, server.layers)
     # Serving gives its process a card for good, and transformers should not see that.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        served = pool.submit(_serve, scratch, server).result()
+        served = pool.submit(_serve, scratch, server, path, text).result()
 
     errors, stray = _compare(model, served)
     tolerance = max(TOLERANCE, stray)
@@ -74,13 +93,19 @@ def rehearse(scratch: Path, server: run.Server) -> run.Findings:
             if not error <= tolerance  # Which holds for NaN.
         ),
     ]
+    if in_llama_cpp is not None:
+        wanted = torch.from_numpy(in_llama_cpp[: len(text) - 1])
+        error = float(torch.cat([_errors(*pair) for pair in zip(served.of_text, wanted, strict=True)]).max())
+        lines.append(f"they differ from llama.cpp's by at most {error:.4f}, over a text of {len(text)} tokens")
+        if not error <= LLAMA_CPP_TOLERANCE:
+            faults.append(f"logprobs differ from llama.cpp's by {error:.4f}, where {LLAMA_CPP_TOLERANCE} is allowed")
     return run.Findings(lines, faults)
 
 
 @contextlib.contextmanager
-def executing(scratch: Path, server: run.Server) -> Iterator[Any]:
-    """Yield the engine of the model in `scratch`, whose every launch is executed. This process keeps its card."""
-    config = server.configure(scratch, _SMALL_SERVER)
+def executing(scratch: Path, server: run.Server, model: Path | None = None) -> Iterator[Any]:
+    """Yield the engine of `model`, or of that in `scratch`. Every launch is executed. This process keeps its card."""
+    config = server.configure(model or scratch, _SMALL_SERVER)
     kernels.install(scratch, Options(count_memory=False, cpu_threads=1))
     tensors.skips_large = False
     tensors.install()
@@ -92,10 +117,11 @@ def executing(scratch: Path, server: run.Server) -> Iterator[Any]:
         core.model_executor.shutdown()
 
 
-def _serve(scratch: Path, server: run.Server) -> Served:
-    with executing(scratch, server) as core:
+def _serve(scratch: Path, server: run.Server, model: Path, text: list[int]) -> Served:
+    with executing(scratch, server, model) as core:
         config, steps = core.vllm_config, engine.record_steps(core)
         answers = _ask(core)
+        steps, of_text = list(steps), _score(core, text) if text else []
         of_ranks = core.collective_rpc(launched)
     faults = [fault for _, of_rank in of_ranks for fault in of_rank]
     if config.speculative_config:
@@ -107,6 +133,7 @@ def _serve(scratch: Path, server: run.Server) -> Served:
         steps=steps,
         launches=[launch for of_rank, _ in of_ranks for launch in of_rank],
         faults=[*server.faults(config), *faults],
+        of_text=of_text,
     )
 
 
@@ -135,10 +162,9 @@ def _ask(core: Any) -> dict[str, Answer]:
 
     def step() -> None:
         for output in engine.step(core):
-            answer, found = answers[output.request_id], output.new_logprobs
+            answer = answers[output.request_id]
             answer.tokens += output.new_token_ids
-            for ids, values in zip(found.logprob_token_ids.tolist(), found.logprobs.tolist(), strict=True):
-                answer.logprobs.append(dict(zip(ids, values, strict=True)))
+            answer.logprobs += _by_token(output.new_logprobs)
 
     # Only whole blocks are found in the cache, and with drafts the last of them is computed again.
     cached = config.cache_config.block_size * (2 if drafts else 1)
@@ -158,6 +184,24 @@ def _ask(core: Any) -> dict[str, Answer]:
     while core.scheduler.has_requests():
         step()
     return answers
+
+
+def _score(core: Any, text: list[int]) -> list[dict[int, float]]:
+    engine.add_request(core, "text", text, temperature=0, max_tokens=1, prompt_logprobs=_LOGPROBS)
+    outputs = []
+    while core.scheduler.has_requests():
+        outputs += engine.step(core)
+    (output,) = outputs
+    return _by_token(output.new_prompt_logprobs_tensors)
+
+
+def _by_token(found: Any) -> list[dict[int, float]]:
+    rows = zip(found.logprob_token_ids.tolist(), found.logprobs.tolist(), strict=True)
+    return [dict(zip(ids, values, strict=True)) for ids, values in rows]
+
+
+def _errors(found: dict[int, float], right: torch.Tensor) -> torch.Tensor:
+    return (torch.tensor(list(found.values())) - right[list(found)]).abs()
 
 
 def _draft_faults(answer: Answer, steps: list[dict[str, engine.Share]]) -> list[str]:
@@ -180,7 +224,7 @@ def _compare(model: Any, served: Served) -> tuple[dict[str, float], float]:
             ids = list(found)
             strays.append((strayed[ids] - right[ids]).abs())
             for case in ["decode"] if index else _prefill_cases(name, served):
-                errors[case].append((torch.tensor(list(found.values())) - right[ids]).abs())
+                errors[case].append(_errors(found, right))
     worst = {case: float(torch.cat(errors[case]).max()) for case in _CASES if case in errors}
     return worst, float(torch.cat(strays).max())
 

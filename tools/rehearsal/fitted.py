@@ -36,10 +36,10 @@ def rehearse(
     is_full: bool,
 ) -> run.Findings:
     """Fit the full model. Unless the rehearsed one `is_full` too, its cache gets about the same share, not size."""
-    folder = models.write(models.write_tokenizer(scratch.with_name(server.name)), models.ALL[server.name])
-    subject: Recipe | str = str(folder)
+    model = server.write_without_weights(scratch.with_name(server.name), server.real_config)
+    subject: Recipe | str = str(model)
     if server.name in models.OF_RECIPE:
-        subject = recipe.load(server.name).with_values({recipe.MODEL: str(folder)})
+        subject = recipe.load(server.name).with_values({recipe.MODEL: str(model)})
     variables = fitting.as_recipe(subject).launch({}).variables
     fitted = machine.isolated(_fit, subject, server.flags, cards, variables=variables)
 

@@ -13,7 +13,7 @@ from vllm_rdna_moe import settings
 from vllm_rdna_moe.plugin import host_memory
 from vllm_rdna_moe.serve import recipe
 
-from . import card, engine, libraries, models, tensors
+from . import card, engine, libraries, models, tensors, uploads
 
 ARMS = {"ours": {settings.KERNELS: ""}, "stock": {settings.KERNELS: "none"}}
 """The two servers that `rdna-moe ab` compares."""
@@ -48,6 +48,17 @@ class Server:
         """Of its pipeline."""
         launch = recipe.Launch("", tuple(self._launch(list(self.flags))[1]), {})
         return int(launch.option("--pipeline-parallel-size") or 1)
+
+    @property
+    def real_config(self) -> models.Config:
+        """The config.json of the whole model."""
+        return uploads.ALL[self.name].config if self.name in uploads.ALL else models.ALL[self.name]
+
+    def write_without_weights(self, folder: Path, config: models.Config) -> Path:
+        """Write the model with this config, as a checkpoint's folder or a GGUF file in it, and return what to serve."""
+        if self.name in uploads.ALL:
+            return uploads.write(folder / f"{self.name}.gguf", self.name, config)
+        return models.write(models.write_tokenizer(folder), config)
 
     def configure(self, model: Path, flags: Sequence[str]) -> Any:
         """Set the recipe's variables, and return vLLM's config for its arguments with a rehearsal's `flags`."""

@@ -21,6 +21,8 @@ from typing import Any
 import gguf
 import numpy as np
 
+from vllm_rdna_moe.weights.formats import BLOCK_FORMATS
+
 from . import models
 from .models import Config
 
@@ -28,7 +30,7 @@ Types = Mapping[str, str | Sequence[str]]
 """By a tensor's name within its layer. The layers take turns at a sequence. What is not named is in fp32."""
 Shapes = dict[str, tuple[int, ...]]
 
-_Q2_0 = 42, (64, 18)  # Its number, and the weights and bytes of a block. It is newer than the gguf package.
+_Q2_0 = 42  # It is newer than the gguf package.
 _ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5_moe": "qwen35moe", "qwen4_exp": "qwen4exp"}
 _END = "<|im_end|>"
 _NGRAM_MULTIPLIERS = [23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071]
@@ -143,8 +145,7 @@ def write(path: Path, name: str, config: Config | None = None) -> Path:
 
     size = 0
     for tensor, shape, type in _tensors(text, upload):
-        number, (weights, block_bytes) = _Q2_0 if type == "q2_0" else _described(type)
-        nbytes = math.prod(shape) // weights * block_bytes
+        number, nbytes = _stored(type, math.prod(shape))
         writer.add_tensor_info(tensor, shape, np.dtype(np.float32), nbytes, raw_dtype=number)
         size += writer.ggml_pad(nbytes, writer.data_alignment)
     writer.write_header_to_file()
@@ -155,9 +156,12 @@ def write(path: Path, name: str, config: Config | None = None) -> Path:
     return path
 
 
-def _described(type: str) -> tuple[Any, tuple[int, int]]:
-    number = gguf.GGMLQuantizationType[type.upper()]
-    return number, gguf.GGML_QUANT_SIZES[number]
+def _stored(type: str, weights: int) -> tuple[Any, int]:
+    """Return a type's number, and the bytes of so many weights."""
+    number: Any = _Q2_0 if type == "q2_0" else gguf.GGMLQuantizationType[type.upper()]
+    if type in BLOCK_FORMATS:
+        return number, BLOCK_FORMATS[type].file_bytes(weights)
+    return number, weights * gguf.GGML_QUANT_SIZES[number][1]
 
 
 def _add(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
