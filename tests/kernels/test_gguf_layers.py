@@ -115,9 +115,10 @@ def test_the_block_with_a_shared_expert_of_other_types_is_two_launches(place, ro
         y = moe_block(x.to(device), experts, router, Scores(logits.to(device)), None, FP32, fused)
     assert reference.row_errors(y.cpu(), expected).max() <= reference.tolerance(x.dtype)
     assert launches is None or len(launches) == 2
-    if tokens == ALONE and not place.target:
-        case = ExpertsCase.of(experts, x.dtype, 2, FP32)
-        self_check.check(BlockCase(case, RouterCase(router, x.dtype), fused.shape), device)
+    if tokens == ALONE:
+        case = BlockCase(ExpertsCase.of(experts, x.dtype, 2, FP32), RouterCase(router, x.dtype), fused.shape)
+        with place.running():
+            self_check.check(case, device)
 
 
 @places

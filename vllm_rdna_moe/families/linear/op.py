@@ -213,7 +213,7 @@ def _embed(ids: Tensor, data: Tensor, shape_text: str, dtype: torch.dtype) -> Te
     y = _embedded(ids, data, shape, dtype)
     check_in_place("the weights", data)
     if ids.numel():
-        bindings = {"ids": ids.contiguous(), "id_words": ids.element_size() // 4, "weights": data, "y": y}
+        bindings: Bindings = {"ids": ids.contiguous(), "id_words": ids.element_size() // 4, "weights": data, "y": y}
         execute(plan_embed(shape, ids.numel(), TYPE_NAMES[dtype]), data.device, bindings)
     return y
 
