@@ -2,7 +2,7 @@
 
 A run is 32 k of one column. Whatever the type, it is one string of bits, with those of these parts that the type has:
 
-    signs | codes | sub-scales | minimums | the scale, if the block is one run
+    signs | codes | each group's sub-scale and minimum | the scale, if the block is one run
 
 csrc/rocm/weights/block_formats.h draws each part. A lane takes the runs of two neighbouring columns: the even one's
 whole words, the odd one's, and then the bytes that are left of both. These are cut into planes by the width of the load
@@ -235,8 +235,7 @@ def _places(format: BlockFormat) -> Iterator[tuple[str, int, Sequence[int]]]:
     groups = RUN // format.group if format.sub_bits else 0
     for item in range(format.sign_bits == 7, groups):
         yield "subs", item, take(format.sub_bits)
-    for item in range(groups * format.has_minimum):
-        yield "mins", item, take(format.sub_bits)
+        yield "mins", item, take(format.sub_bits * format.has_minimum)
     for item in range(format.scale_bytes - format.block_bytes):
         yield "scale", item, take(8)
 

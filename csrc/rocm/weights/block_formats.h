@@ -17,7 +17,7 @@ struct BlockType {
     bool has_minimum, folds;
 };
 
-// A string of bits: signs, codes, sub-scales, minimums and scale. A block of several runs keeps its scale apart.
+// A string of bits: signs, codes, each group's sub-scale and minimum, and the scale unless its block has several runs.
 struct StoredRun {
     u32 word[9], block;
 
@@ -27,38 +27,32 @@ struct StoredRun {
     }
 };
 
+constexpr u32 BOTH_HALVES = 0x00010001;
+
 // value * 2^power twice, in fp16, which must hold it as a normal number.
 CONSTEXPR u32 fp16_pair_of(int value, int power = 0) {
     u32 digits = value < 0 ? -value : value, exponent = 15 + 10 + power;
     for (; digits < 1024; digits *= 2) --exponent;
-    return (u32(value < 0) << 15 | exponent << 10 | (digits - 1024)) * 0x00010001;
+    return (u32(value < 0) << 15 | exponent << 10 | (digits - 1024)) * BOTH_HALVES;
 }
+
+// A product as a multiply-add, which takes an fp16 factor without converting it first.
+DEVICE float mixed_product(float from_half, float factor) { return multiply_add(from_half, factor, 0); }
 
 template <BlockType TYPE>
 struct BlockFields {
-    static constexpr int RUN_BYTES = TYPE.run_bytes, BLOCK_BYTES = TYPE.block_bytes, GROUP = TYPE.group;
-    static constexpr int SUB_BITS = TYPE.sub_bits, SUBS = SUB_BITS ? RUN_K / GROUP : 0;
-    static constexpr int CODES_AT = TYPE.sign_bits ? 32 : 0, CODE_BITS = RUN_K / TYPE.width * TYPE.bits;
-    static constexpr int SUBS_AT = CODES_AT + CODE_BITS - (TYPE.sign_bits == 7 ? SUB_BITS : 0);
-    static constexpr int MINIMUMS_AT = SUBS_AT + SUBS * SUB_BITS, SCALE_AT = MINIMUMS_AT;
-    static constexpr bool SCALES_GROUPS = SUB_BITS && !TYPE.folds;
-    static constexpr int SCALE_SPAN = SCALES_GROUPS ? GROUP : TYPE.block, MINIMUM_SPAN = TYPE.has_minimum ? GROUP : 0;
-    static constexpr u32 BOTH = 0x00010001;  // Times a half, it gives a pair of that.
+    static constexpr int RUN_BYTES = TYPE.run_bytes, BLOCK_BYTES = TYPE.block_bytes;
+    static constexpr int CODES_AT = TYPE.sign_bits ? 32 : 0, TERMS_AT = CODES_AT + RUN_K / TYPE.width * TYPE.bits;
+    static constexpr bool SCALES_GROUPS = TYPE.sub_bits && !TYPE.folds;
+    static constexpr int SCALE_SPAN = SCALES_GROUPS ? TYPE.group : TYPE.block;
+    static constexpr int MINIMUM_SPAN = TYPE.has_minimum ? TYPE.group : 0;
     using Codebook = NoCodebook;
+
+    static CONSTEXPR int group_of(int line) { return line * LINE / TYPE.group; }
 
     // The block's scale, and then its minimum or its minimums' scale.
     static DEVICE float block_float(const StoredRun& run, int i) {
-        return from_fp16(BLOCK_BYTES ? run.block : run.word[SCALE_AT / 32], i);
-    }
-    static DEVICE u32 of_group(const StoredRun& run, int at, int line) {
-        return run.field(at + line * LINE / GROUP * SUB_BITS, SUB_BITS);
-    }
-    static DEVICE float sub_scale(u32 stored) { return float(int(stored) * TYPE.sub_step + TYPE.sub_base); }
-
-    // The same twice, in fp16. What is stored goes on top of 1024, whose last place it fills exactly.
-    static DEVICE u32 sub_scale_pair(u32 stored) {
-        constexpr u32 STEP = fp16_pair_of(TYPE.sub_step), REST = fp16_pair_of(TYPE.sub_base - 1024 * TYPE.sub_step);
-        return multiply_add_fp16(repeat_fp16(stored | 0x6400, 0), STEP, REST);
+        return from_fp16(BLOCK_BYTES ? run.block : run.word[TERMS_AT / 32], i);
     }
 };
 
@@ -82,14 +76,14 @@ struct IntegerBlocks : BlockFields<TYPE> {
     };
 
     static DEVICE Masked masked(const StoredRun& run, int pair) {
-        constexpr u32 MASK = ((1u << BITS) - 1) * Fields::BOTH;
+        constexpr u32 MASK = ((1u << BITS) - 1) * BOTH_HALVES;
         if (BITS == 8 && pair % 2) return {pick_bytes<0x4341>(run.word[pair / 2], 0), 0};
         if constexpr (SPARE > 0)
             if (pair >= BITS * EACH) {
                 const int first = (pair - BITS * EACH) * BITS, place = first % SPARE;
                 u32 joined = 0;
                 UNROLL for (int i = 0; i < ceil_div(BITS, SPARE); ++i) {
-                    const u32 own = ((1u << SPARE) - 1) * Fields::BOTH << i * SPARE;
+                    const u32 own = ((1u << SPARE) - 1) * BOTH_HALVES << i * SPARE;
                     joined |= run.word[first / SPARE + i] << i * SPARE & own & MASK << place;
                 }
                 return {joined, place};
@@ -98,16 +92,28 @@ struct IntegerBlocks : BlockFields<TYPE> {
         return {run.word[pair / EACH] >> shift & MASK << place, place};
     }
 
+    // The groups' integers are two bytes: a sub-scale and a minimum, or two sub-scales, or two nibbles of each. Both of
+    // these give a pair of fp16, so that two groups cost no more than one. A byte on top of 1024 fills its last place.
+    static DEVICE u32 sub_scales(const StoredRun& run) {
+        constexpr u32 MASK = TYPE.sub_bits == 4 ? 0xff0fff0f : ~0u, REST = fp16_pair_of(TYPE.sub_base - 1024);
+        return add_fp16(pick_bytes<0x4140>(run.word[BITS], 0x64) & MASK, REST);
+    }
+    static DEVICE u32 minimums(const StoredRun& run) {
+        constexpr u32 SIXTEENTH = fp16_pair_of(1, -4), REST = fp16_pair_of(-64);
+        if constexpr (TYPE.sub_bits == 8) return sub_scales(run);
+        else return multiply_add_fp16(pick_bytes<0x4140>(run.word[BITS], 0x64) & 0xfff0fff0, SIXTEENTH, REST);
+    }
+
     static DEVICE float scale(const StoredRun& run, int line) {
-        const float of_block = Fields::block_float(run, 0) * 0x1p14f;
+        const float of_block = mixed_product(Fields::block_float(run, 0), 0x1p14f);
         if constexpr (!Fields::SCALES_GROUPS) return of_block;
-        else return of_block * Fields::sub_scale(Fields::of_group(run, Fields::SUBS_AT, line));
+        else return mixed_product(from_fp16(sub_scales(run), Fields::group_of(line)), of_block);
     }
 
     // The weight of code 0.
     static DEVICE float least(const StoredRun& run, int line) {
         if constexpr (!TYPE.sub_bits) return Fields::block_float(run, 1);
-        else return -Fields::block_float(run, 1) * float(Fields::of_group(run, Fields::MINIMUMS_AT, line));
+        else return mixed_product(-from_fp16(minimums(run), TYPE.group == LINE ? line : 1), Fields::block_float(run, 1));
     }
 
     // Nearly all of a minimum comes out before any product, as a zero point: the nearest whole number of the block's
@@ -126,17 +132,18 @@ struct IntegerBlocks : BlockFields<TYPE> {
     }
 
     static DEVICE void unpack(const StoredRun& run, int octet, u32* pairs) {
+        // As a plain product, the compiler would compute each group's sub-scale apart.
         const auto times_sub_scale = [&](u32 pair) {
             if constexpr (!TYPE.folds) return pair;
-            else return multiply_fp16(Fields::sub_scale_pair(Fields::of_group(run, Fields::SUBS_AT, octet / 2)), pair);
+            else return repeat_fp16(multiply_add_fp16(sub_scales(run), pair, 0), Fields::group_of(octet / 2));
         };
         constexpr u32 OF_ZERO = TYPE.zero ? fp16_pair_of(-TYPE.zero, -14) : 0;
         u32 offsets;
-        if constexpr (TYPE.has_minimum) offsets = to_fp16_exact(offset(run, octet / 2), offset(run, octet / 2));
+        if constexpr (TYPE.has_minimum) offsets = repeat_fp16(to_fp16_exact(offset(run, 0), offset(run, 1)), octet / 2);
         else offsets = times_sub_scale(OF_ZERO);
         UNROLL for (int i = 0; i < 4; ++i) {
             const Masked codes = masked(run, 4 * octet + i);
-            const u32 gain = ((15 + 10 - codes.place) << 10) * Fields::BOTH;
+            const u32 gain = ((15 + 10 - codes.place) << 10) * BOTH_HALVES;
             pairs[i] = multiply_add_fp16(codes.pair, times_sub_scale(gain), offsets);
         }
     }
@@ -158,12 +165,17 @@ struct CodebookBlocks : BlockFields<TYPE> {
         return TYPE.sign_bits == 7 ? folded & 15 : 0;
     }
     static DEVICE u32 stored_sub(const StoredRun& run, int line) {
-        const bool is_hidden = TYPE.sign_bits == 7 && line * LINE < TYPE.group;
-        return is_hidden ? parities(run) : Fields::of_group(run, Fields::SUBS_AT, line);
+        const int place = Fields::group_of(line) - (TYPE.sign_bits == 7);
+        return place < 0 ? parities(run) : run.field(Fields::TERMS_AT + place * TYPE.sub_bits, TYPE.sub_bits);
+    }
+    // Twice, in fp16. What is stored goes on top of 1024, whose last place it fills exactly.
+    static DEVICE u32 sub_scale(const StoredRun& run, int line) {
+        constexpr u32 STEP = fp16_pair_of(TYPE.sub_step), REST = fp16_pair_of(TYPE.sub_base - 1024 * TYPE.sub_step);
+        return multiply_add_fp16(repeat_fp16(stored_sub(run, line) | 0x6400, 0), STEP, REST);
     }
     static DEVICE float true_scale(const StoredRun& run, int line) {
         if constexpr (!Fields::SCALES_GROUPS) return Fields::block_float(run, 0);
-        else return Fields::block_float(run, 0) * Fields::sub_scale(stored_sub(run, line));
+        else return mixed_product(Fields::block_float(run, 0), from_fp16(sub_scale(run, line), 0));
     }
 
     // Sums are divided by the scale. So one of zero counts as 1, and its values as zero.
@@ -174,7 +186,7 @@ struct CodebookBlocks : BlockFields<TYPE> {
 
     static DEVICE void unpack(const StoredRun& run, int octet, u32* pairs) {
         u32 gain = 0x3c003c00;  // 1
-        if constexpr (TYPE.folds) gain = Fields::sub_scale_pair(stored_sub(run, octet / 2));
+        if constexpr (TYPE.folds) gain = sub_scale(run, octet / 2);
         if (true_scale(run, octet / 2) == 0) gain = 0;
         UNROLL for (int i = 0; i < OCTET_CODES; ++i) {
             const u32 index = run.field(Fields::CODES_AT + (octet * OCTET_CODES + i) * TYPE.bits, TYPE.bits);
@@ -193,7 +205,7 @@ struct CodebookBlocks : BlockFields<TYPE> {
 template <BlockType TYPE>
 struct E2m1Blocks : BlockFields<TYPE> {
     static DEVICE BlockTerms terms(const StoredRun& run, int) {
-        const u32 bits = run.field(BlockFields<TYPE>::SCALE_AT, 8) << 23;
+        const u32 bits = run.field(BlockFields<TYPE>::TERMS_AT, 8) << 23;
         return {bits_as<float>(larger(bits, 1u << 22)), invert_power_of_two(bits_as<float>(bits)), 0};
     }
     static DEVICE void unpack(const StoredRun& run, int octet, u32* pairs) { E2m1::unpack(run.word + octet, 0, pairs); }
