@@ -78,18 +78,15 @@ def every_code_at_every_scale(format):
 
 
 @main_places
-@pytest.mark.parametrize("format", ["int4", *NEW])
-def test_every_code_and_scale_unpacks_exactly(place, format, request):
-    matrix, one_hot = every_code_at_every_scale(format), torch.eye(256, dtype=torch.float16)
+@pytest.mark.parametrize(
+    ("format", "dtype"), [*((format, torch.float16) for format in ("int4", *NEW)), ("mxfp4", torch.bfloat16)], ids=str
+)
+def test_every_code_and_scale_unpacks_exactly(place, format, dtype):
+    matrix, one_hot = every_code_at_every_scale(format), torch.eye(256, dtype=dtype)
     dense, expected = pack_dense(matrix.to(place.device)), matrix.dequantised().T
     with place.running():
         rows = [linear(row[None].to(place.device), dense, fp32_output=True) for row in one_hot]
     found, expected = torch.cat(rows).cpu(), expected.float()
-    if format == "mxfp4" and (place.target or torch.version.hip):
-        overflowed = expected.where(expected.abs() < 2.0**118, expected * torch.inf)
-        assert torch.equal(found, overflowed)  # Before the mark, so that it can fail.
-        reason = "a row is scaled up for the fp16 dot, and that is undone last, so a weight of 2^118 gives an infinity"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     assert torch.equal(found, expected)
 
 

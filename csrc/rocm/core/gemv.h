@@ -155,6 +155,16 @@ struct Gemv {
     }
     static DEVICE float of_row(float value, int row) { return ROWS > 1 ? float_of_lane(value, row) : value; }
 
+    // In tiny units a sum is huge, so an x_scale above 1 must come last. One below 1 had better come first, or weights
+    // near the top of fp32's range would overflow. Only MXFP4's scales reach there, and fp16 rows have no other kind.
+    template <class Input>
+    static DEVICE float true_size(float sum, float factor, float x_scale) {
+        if constexpr (!Encoding::ROW_SCALED) return sum * factor;
+        else if constexpr (!ReachesFp32Limit<Matrix>) return sum * factor * x_scale;
+        else if constexpr (SAME<typename Input::Type, Fp16> && SAME<Encoding, ActFp16>) return sum * x_scale * factor;
+        else return sum * (x_scale < 1 ? x_scale : 1) * factor * (x_scale < 1 ? 1 : x_scale);
+    }
+
     // Rows of 16-bit weights often lie a power of two apart, so workgroups that all began on the same k would crowd
     // a few memory channels. Where a workgroup's waves do not cover whole rows, its columns say where it begins.
     template <int MOST>
@@ -200,11 +210,12 @@ struct Gemv {
             meet();
         } while (MOST > 1 && (turn += K_WAVES) < end);
 
-        // Give the sums their true size. In tiny units they are huge, so the row's x_scale must come last.
+        // Give the sums their true size.
         UNROLL for (int c = 0; c < LANE_COLUMNS; ++c) factors[c] *= units[c] * (1.0f / Encoding::GAIN);
         while_rows_last<ROWS, 1>(rows, [&](int row) {
             UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
-                sums.of[row][c] = sums.of[row][c] * factors[c] * (Encoding::ROW_SCALED ? of_row(x_scale, row) : 1);
+                sums.of[row][c] =
+                    true_size<Input>(sums.of[row][c], factors[c], Encoding::ROW_SCALED ? of_row(x_scale, row) : 1);
             if (ROWS > 1) settle(sums.of[row]);
         });
         return sums;

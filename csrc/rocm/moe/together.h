@@ -121,7 +121,8 @@ struct Together {
                 else Product::template multiply_rows<true>(fragment, staged, 1, sums, units);
                 const float x_scale = Encoding::ROW_SCALED ? staged.x_scales[0][0] : 1;
                 UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
-                    sums.of[0][c] = sums.of[0][c] * (factors[c] * (1.0f / Encoding::GAIN)) * x_scale;
+                    sums.of[0][c] = Product::template true_size<decltype(input_of(0))>(
+                        sums.of[0][c], factors[c] * (1.0f / Encoding::GAIN), x_scale);
                 take(left.first(), place, sums, turn == k_wave || MOST == 1);
                 wave_barrier();
 

@@ -58,6 +58,10 @@ CONSTEXPR int minimum_span() {
     else return 0;
 }
 
+// A Layout whose Format says that its scales go up to 2^127.
+template <class Matrix>
+concept ReachesFp32Limit = Matrix::Format::REACHES_FP32_LIMIT;
+
 // What most quantised formats have in common.
 struct Quantised {
     using Value = Fp16;

@@ -5,6 +5,7 @@
 
 struct Mxfp4 : E2m1 {
     static constexpr int SCALE_BYTES = 2;
+    static constexpr bool REACHES_FP32_LIMIT = true;
 
     static DEVICE Terms terms(StoredGroup group, int column) {
         return of_fp16(pick_bytes<0x1404>(group.scales[0], 0), column);
