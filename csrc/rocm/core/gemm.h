@@ -29,9 +29,9 @@ struct Gemm {
     using Product = typename Tile::Product;
     using Encoding = typename Tile::Encoding;
     using Columns = typename Matrix::template Columns<Product>;  // Which four a lane has is the Layout's to say.
-    using Chunk = StagedChunk<Tile, minimum_span<Matrix>()>;
+    static constexpr int MINIMUM_SPAN = minimum_span<Matrix>();
+    using Chunk = StagedChunk<Tile, MINIMUM_SPAN>;
     using WeightChunk = ::WeightChunk<Matrix, Tile>;
-    using Minimums = GemmMinimums<Matrix, Tile>;
     using BandSums = typename Product::template Sums<float>[4];
     using Weights = Line<4 * Encoding::BYTES>[4];
     static constexpr bool INT8 = Tile::INT8;
@@ -72,6 +72,27 @@ struct Gemm {
         });
     }
 
+    // Adds what unpacking leaves out of the weights from k of the chunk: their minimum times the sum of their inputs.
+    static DEVICE void add_minimums(const WeightChunk& weights, const Chunk& chunk, int k, u32 rows, Sums& sums) {
+        const float* staged = chunk.x_sums[k / MINIMUM_SPAN];
+        float x_sums[Tile::BANDS][LANE_ROWS], minimums[4];
+        UNROLL for (int band = 0; band < Tile::BANDS; ++band)
+            UNROLL for (int i = 0; i < LANE_ROWS; ++i) {
+                const u32 row = band * Tile::BAND + Product::row(i);
+                x_sums[band][i] = Product::COLUMN_LANES < WAVE ? staged[row] : load<float, 4>(staged + row / 4 * 4)[row % 4];
+            }
+        UNROLL for (int c = 0; c < 4; ++c) minimums[c] = weights.terms(k, c).minimum * weights.terms(k, c).inverse;
+        settle(minimums);
+        settle(x_sums);
+        while_rows_last<Tile::BANDS, Tile::BAND>(rows, [&](int band) {
+            auto& of = sums.bands[band];
+            UNROLL for (int c = 0; c < 4; ++c)
+                UNROLL for (int i = 0; i < LANE_ROWS; ++i)
+                    if (Matrix::has_minimum(c)) of[c][i] = multiply_add(minimums[c], x_sums[band][i], of[c][i]);
+            settle(of);
+        });
+    }
+
     static DEVICE const u8* band_at(const Chunk& chunk, int band, int k_step) {
         return chunk.values + band * Tile::BAND * Tile::ROW_BYTES + k_step * K_STEP * Encoding::BYTES;
     }
@@ -100,6 +121,7 @@ struct Gemm {
         } else {
             Product::multiply(weights[0], x, Tile::ROW_BYTES, sums, false);
         }
+        settle(sums);
     }
 
     // Multiplies weights as they are stored. It is seldom needed, so it takes a word at a time, in little code.
@@ -147,6 +169,11 @@ struct Gemm {
             if (Tile::SCALE_SUMS && k_step % GROUP_K_STEPS == 0 && k % GROUP == 0)
                 change_units(weights, k_step, k == 0, rows, sums);
 
+            // Where a span of minimums begins, add them. No unpacked weights take up registers now.
+            if constexpr (MINIMUM_SPAN > 0)
+                UNROLL for (int at = k_step * K_STEP; at < (k_step + 1) * K_STEP; at += LINE)
+                    if (at % MINIMUM_SPAN == 0) add_minimums(weights, current, at, rows, sums);
+
             // Unpack the weights, and request the next chunk's into the registers that they leave.
             Weights unpacked[BATCH];
             float scales[4], row_scales[SCALE_ROWS];
@@ -156,8 +183,9 @@ struct Gemm {
                 UNROLL for (int c = 0; c < 4; ++c) scales[c] = weights.terms(k_step * K_STEP, c).scale;
                 settle(scales);
             }
-            const Minimums minimums(weights, k_step);
-            if (more) UNROLL for (int b = 0; b < BATCH; ++b) weights.request(next_k, k_step + b);
+            // The last chunk's runs are requested again: if the request could be skipped, the old ones would be kept.
+            if (more || (InRuns<Matrix> && !Tile::PEELED))
+                UNROLL for (int b = 0; b < BATCH; ++b) weights.request(next_k, k_step + b);
             keep_order();
 
             // Multiply every band that has rows.
@@ -166,8 +194,6 @@ struct Gemm {
             } else {
                 while_rows_last<Tile::BANDS, Tile::BAND>(rows, [&](int band) {
                     multiply_band(unpacked, scales, current, band, k_step, row_scales, sums.bands[band]);
-                    minimums.add(current, band, k_step, sums.bands[band]);
-                    settle(sums.bands[band]);
                 });
             }
         }

@@ -111,7 +111,11 @@ struct Gemv {
             const float x_scale = Encoding::BLOCK ? staged.x_scales[0][block] : 1;
             UNROLL for (int c = 0; c < LANE_COLUMNS; ++c)
                 sums.of[0][c] = multiply_add(dots[c] * x_scale, fragment.terms(first, c).scale, sums.of[0][c]);
-            if (MINIMUM_SPAN) spare_registers();
+            // Else the compiler starts on the terms and look-ups of all runs at once, and can run out of registers.
+            if (InRuns<Matrix> && (first + SPAN) * OCTET % RUN_K == 0) {
+                settle(sums.of[0]);
+                keep_order();
+            }
         }
     }
 

@@ -77,8 +77,6 @@ DEVICE void wave_barrier() {
 }
 // The compiler moves no instruction across this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
-// The same for NVIDIA's assembler alone, which else starts later work early, and takes a tenth more registers for it.
-DEVICE void spare_registers() {}
 // The value is computed by here. Else the compiler puts off work until its next use, and spills what it waits on.
 template <class T>
 DEVICE void settle(T& value) { asm volatile("" : "+v"(value)); }
@@ -214,7 +212,6 @@ DEVICE void barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __syncwarp(); }
 // A profiler event does nothing, but the assembler schedules nothing across it.
 DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
-DEVICE void spare_registers() { keep_order(); }
 template <class T>
 DEVICE void settle(T&) {}
 DEVICE u32 lane_offset(u32 offset) { return offset; }

@@ -80,11 +80,12 @@ struct IntegerBlocks : BlockFields<TYPE> {
         if (BITS == 8 && pair % 2) return {pick_bytes<0x4341>(run.word[pair / 2], 0), 0};
         if constexpr (SPARE > 0)
             if (pair >= BITS * EACH) {
-                const int first = (pair - BITS * EACH) * BITS, place = first % SPARE;
+                // Where it can, it goes to the place of the first whole code, whose gain it then shares.
+                const int first = (pair - BITS * EACH) * BITS, lift = SPARE == 1, place = first % SPARE + lift;
                 u32 joined = 0;
                 UNROLL for (int i = 0; i < ceil_div(BITS, SPARE); ++i) {
-                    const u32 own = ((1u << SPARE) - 1) * BOTH_HALVES << i * SPARE;
-                    joined |= run.word[first / SPARE + i] << i * SPARE & own & MASK << place;
+                    const u32 shift = i * SPARE + lift, own = ((1u << SPARE) - 1) * BOTH_HALVES << shift;
+                    joined |= run.word[first / SPARE + i] << shift & own & MASK << place;
                 }
                 return {joined, place};
             }

@@ -17,6 +17,8 @@
 #include "hardware/elements.h"
 #include "weights/codebook.h"
 
+constexpr int GEMM_COLUMNS = 256;  // Of a workgroup, so no lane is past the end of a multiple of them.
+
 struct StoredGroup {
     u32 scales[2], zeros;
 };

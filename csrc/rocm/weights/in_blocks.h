@@ -186,7 +186,10 @@ struct InBlocks {
         static DEVICE u32 column(int j) { return 2 * (j * Lanes::COLUMN_LANES + Lanes::column_lane()); }
 
         DEVICE Columns(InBlocks matrix, u32 wave_column) : matrix(matrix), pair(Lanes::column_lane() % 8) {
-            UNROLL for (int j = 0; j < 2; ++j) strips[j] = smaller<u32>((wave_column + column(j)) / STRIP, STRIPS - 1);
+            UNROLL for (int j = 0; j < 2; ++j) {
+                strips[j] = wave_column / STRIP + column(0) / STRIP + j * (2 * Lanes::COLUMN_LANES / STRIP);
+                if (COLUMNS % GEMM_COLUMNS) strips[j] = smaller<u32>(strips[j], STRIPS - 1);
+            }
         }
 
         DEVICE Run run(u32 k, int further_k) const {

@@ -6,8 +6,6 @@
 
 #include "weights/format.h"
 
-constexpr int GEMM_COLUMNS = 256;  // Of a workgroup, so no lane is past the end of a multiple of them.
-
 struct TiledShape {
     u32 columns, depth, group;
     bool has_bias;
