@@ -22,7 +22,7 @@ from ...weights.shapes import round_up, shape_of_parts
 from ..checkpoint import check_loading
 from ..families import declining
 from ..linear.method import DenseMethod, Use, check_class, check_engine, projections, sizes
-from .file import Claim, File, columns, in_16_bits, part_of, placeholder, type_names
+from .file import Claim, File, in_16_bits, part_of, placeholder, type_names
 
 
 def is_plain(sources: dict[str, Source]) -> bool:
@@ -96,7 +96,7 @@ class GgufLinearMethod(DenseMethod, LinearMethodBase):
             for held in self._rows(layer):
                 if rows := range(max(held.start, first), min(held.stop, first + matrix.shape[0])):
                     part = matrix.rows(rows.start - first, len(rows))
-                    parts.append(columns(part, self._inputs.start, len(self._inputs)))
+                    parts.append(part.columns(self._inputs))
             first += matrix.shape[0]
         return parts
 

@@ -18,7 +18,7 @@ from ...weights.shapes import LayerShape, shape_of_stacks
 from ..experts import cache
 from ..experts.method import RdnaMoEMethod, activation_of, check_layer, share_of
 from ..families import declining
-from .file import Claim, File, columns, in_16_bits, part_of, placeholder, type_names
+from .file import Claim, File, in_16_bits, part_of, placeholder, type_names
 
 _PROJECTIONS = ("gate", "up", "down")
 
@@ -99,8 +99,8 @@ class GgufLoader:
     def _stacks(self) -> list[Source]:
         """Return gate, up and down of all experts, cut to this rank's channels."""
         gate, up, down = (self._sources()[f"{name}_proj.weight"] for name in _PROJECTIONS)
-        channels = (self.shard.start, self.shard.intermediate)
-        stacks = (gate.rows(*channels), up.rows(*channels), columns(down, *channels))
+        start, count = self.shard.start, self.shard.intermediate
+        stacks = (gate.rows(start, count), up.rows(start, count), down.columns(range(start, start + count)))
         return [in_16_bits(stack, self._dtype) for stack in stacks]
 
     def _read(self, source: Source, held: slice) -> Blocks | Tensor:

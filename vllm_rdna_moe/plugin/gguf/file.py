@@ -96,7 +96,7 @@ def _random(source: Source) -> Blocks | Tensor:
     if not source.is_quantised:
         values = torch.randn(_DUMMY_ROWS, inputs, generator=generator, dtype=torch.float32, device="cpu") / inputs**0.5
         return repeated(values.to(PLAIN[source.format]))
-    stored = round_up(max(run.stop for run in _runs(source)), BLOCK_FORMATS[source.format].block)
+    stored = round_up(max(run.stop for run in source.runs), BLOCK_FORMATS[source.format].block)
     return Blocks(
         source.format, repeated(random_blocks(source.format, (_DUMMY_ROWS, stored), generator)), source.inputs
     )
@@ -104,7 +104,7 @@ def _random(source: Source) -> Blocks | Tensor:
 
 def part_of(source: Source) -> Part:
     """Describe a matrix, or one expert of a stack, to the packers."""
-    return Part(source.format, source.shape[-2], _runs(source))
+    return Part(source.format, source.shape[-2], source.runs)
 
 
 def in_16_bits(source: Source, dtype: torch.dtype) -> Source:
@@ -112,27 +112,6 @@ def in_16_bits(source: Source, dtype: torch.dtype) -> Source:
     if source.format != "fp32":
         return source
     return replace(source, format=TYPE_NAMES[dtype], read=lambda: source.values().to(dtype))
-
-
-def columns(source: Source, start: int, count: int) -> Source:
-    """Keep a run of a matrix's inputs. Blocks stay as they lie, and only say which of their inputs count."""
-    if count == source.shape[-1]:
-        return source
-    kept, passed = [], 0
-    for run in _runs(source):
-        kept.append(run[max(start - passed, 0) : max(start + count - passed, 0)])
-        passed += len(run)
-    inputs = tuple(filter(None, kept))
-
-    def read() -> Blocks | Tensor:
-        stored = source.read()
-        return replace(stored, inputs=inputs) if isinstance(stored, Blocks) else stored.narrow(-1, start, count)
-
-    return replace(source, shape=(*source.shape[:-1], count), read=read, inputs=inputs if source.is_quantised else None)
-
-
-def _runs(source: Source) -> tuple[range, ...]:
-    return source.inputs or (range(source.shape[-1]),)
 
 
 def type_names(parts: list[Source]) -> str:

@@ -1,6 +1,6 @@
 """One tensor of a Hugging Face checkpoint, and how to get it back from what llama.cpp's converter stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,6 +32,11 @@ class Source:
     def is_quantised(self) -> bool:
         return self.format not in PLAIN
 
+    @property
+    def runs(self) -> tuple[range, ...]:
+        """Its `inputs`, even if it keeps them all."""
+        return self.inputs or (range(self.shape[-1]),)
+
     def values(self) -> Tensor:
         """Return the whole tensor in fp32."""
         read = self.read()
@@ -55,16 +60,20 @@ class Source:
         return self if 1 in grid else self._moved(move)
 
     def columns(self, *kept: range) -> "Source":
-        """Keep runs of columns, in this order. Blocks stay as they lie, and `inputs` names the runs."""
+        """Keep runs of its columns, in this order. Blocks stay as they lie, and `inputs` names the runs."""
+        if kept == (range(self.shape[-1]),):
+            return self
+        inputs = tuple(stored for run in kept for stored in self._as_stored(run))
 
         def read() -> Blocks | Tensor:
             stored = self.read()
             if isinstance(stored, Blocks):
-                return replace(stored, inputs=kept)
-            return torch.cat([stored[..., run.start : run.stop] for run in kept], dim=-1)
+                return replace(stored, inputs=inputs)
+            runs = [stored[..., run.start : run.stop] for run in kept]
+            return runs[0] if len(runs) == 1 else torch.cat(runs, dim=-1)
 
         shape = (*self.shape[:-1], sum(map(len, kept)))
-        return replace(self, shape=shape, read=read, inputs=kept if self.is_quantised else None)
+        return replace(self, shape=shape, read=read, inputs=inputs if self.is_quantised else None)
 
     def reshaped(self, *shape: int) -> "Source":
         """Add or drop axes of length 1. The last axis of a quantised tensor must stay."""
@@ -77,6 +86,14 @@ class Source:
     @property
     def _row_axis(self) -> int:
         return max(len(self.shape) - 2, 0)
+
+    def _as_stored(self, columns: range) -> Iterator[range]:
+        """Yield where some neighbouring columns lie in the file's rows."""
+        passed = 0
+        for run in self.runs:
+            if stored := run[max(columns.start - passed, 0) : max(columns.stop - passed, 0)]:
+                yield stored
+            passed += len(run)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> "Source":
         def read() -> Blocks | Tensor:
