@@ -30,6 +30,11 @@ struct Gemv {
     static constexpr int COLUMNS = TEAM * WAVE_COLUMNS;  // Of a workgroup.
     static_assert((TEAM == 1 || K_WAVES == 1) && (TEAM <= ROWS || TEAM == 1));
 
+    // Left alone, NVIDIA's assembler starts on every run's terms at once: 162 registers for Q4_K's 80 words of weights.
+    // This holds it to 128, where the weights leave enough of those.
+    static constexpr int FRAGMENT_WORDS = sizeof(Fragment) / 4;
+    static constexpr int RESIDENT = InRuns<Matrix> && FRAGMENT_WORDS > 64 && FRAGMENT_WORDS <= 96 ? 512 / THREADS : 0;
+
     struct Sums { float of[ROWS][LANE_COLUMNS]; };
     using Share = SumShare<ROWS, COLUMNS>;
     struct Lds {

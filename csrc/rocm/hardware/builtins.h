@@ -263,7 +263,11 @@ DEVICE u32 multiply_add_fp16(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
-DEVICE u32 repeat_fp16(u32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
+DEVICE u32 repeat_fp16(u32 pair, int half) {
+    if (half) asm("{.reg .f16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));
+    else asm("{.reg .f16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(pair));
+    return pair;
+}
 DEVICE u32 to_fp16(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -140,7 +140,7 @@ struct IntegerBlocks : BlockFields<TYPE> {
         };
         constexpr u32 OF_ZERO = TYPE.zero ? fp16_pair_of(-TYPE.zero, -14) : 0;
         u32 offsets;
-        if constexpr (TYPE.has_minimum) offsets = repeat_fp16(to_fp16_exact(offset(run, 0), offset(run, 1)), octet / 2);
+        if constexpr (TYPE.has_minimum) offsets = repeat_fp16(to_fp16_exact(offset(run, 0), offset(run, 1)), Fields::group_of(octet / 2));
         else offsets = times_sub_scale(OF_ZERO);
         UNROLL for (int i = 0; i < 4; ++i) {
             const Masked codes = masked(run, 4 * octet + i);
