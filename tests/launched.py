@@ -8,6 +8,7 @@ import re
 
 import pytest
 
+from vllm_rdna_moe.core.plan import block_format_of
 from vllm_rdna_moe.runtime.emulated import Emulated
 from vllm_rdna_moe.toolchain import bundled
 from vllm_rdna_moe.weights import formats
@@ -30,7 +31,8 @@ def due():
         for header in bundled.KERNELS.rglob("*.h")
         for struct in kernel_structs(header.read_text())
     }
-    return kernels | {f"{name} weights" for name in (*formats.FORMATS, *formats.UNQUANTISED)}
+    weights = {f"{name} weights" for name in (*formats.FORMATS, *formats.UNQUANTISED)}
+    return kernels | weights | {f"{name} blocks" for name in formats.BLOCK_FORMATS}
 
 
 def covered_by(kernel):
@@ -38,7 +40,8 @@ def covered_by(kernel):
     struct = kernel.type.partition("<")[0].rpartition("::")[2]
     quantised = [name for name in formats.FORMATS if f"weights/{name}.h" in kernel.headers]
     unquantised = [name.lower() for name in re.findall(r"\bUnquantised<(\w+)>", kernel.type)]
-    return {f"{struct} in {kernel.source}", *(f"{name} weights" for name in (*quantised, *unquantised))}
+    blocks = [f"{name} blocks" for name, row in formats.BLOCK_FORMATS.items() if block_format_of(row) in kernel.type]
+    return {f"{struct} in {kernel.source}", *(f"{name} weights" for name in (*quantised, *unquantised)), *blocks}
 
 
 def is_whole_run(config):

@@ -8,7 +8,10 @@ import pytest
 
 from tests import launched
 from tests.forking import ROOT
+from vllm_rdna_moe.core.plan import layout_of
 from vllm_rdna_moe.toolchain.kernel import Kernel
+from vllm_rdna_moe.weights.formats import BLOCK_FORMATS
+from vllm_rdna_moe.weights.shapes import block_matrix
 
 CONFTEST = """
 from tests import launched
@@ -31,7 +34,7 @@ def test_each_worker_launches_another(worker_id):
 def test_what_is_due_comes_from_the_source():
     due = launched.due()
     assert {"GateUpDecode in moe/gate_up_decode.h", "LaunchCeiling in probes/ceilings.h"} <= due
-    assert {"int4 weights", "bf16 weights"} <= due
+    assert {"int4 weights", "bf16 weights", "q4_k blocks"} <= due
     bodies = sum(header.read_text().count(" run() ") for header in (ROOT / "csrc/rocm").rglob("*.h"))
     assert sum(" in " in each for each in due) == bodies
 
@@ -43,6 +46,12 @@ def test_what_is_due_comes_from_the_source():
 def test_a_launch_counts_for_its_struct_and_its_weights_alone(type, headers, weights):
     kernel = Kernel("a.h", "a", 32, f"family::Outer<other::Inner<{type}>>", headers=headers)
     assert launched.covered_by(kernel) == {"Outer in a.h", f"{weights} weights"}
+
+
+def test_a_launch_counts_for_its_own_type_of_gguf_alone():
+    for name in BLOCK_FORMATS:
+        kernel = Kernel("a.h", "a", 32, f"Outer<{layout_of(block_matrix(16, 256, name))}>")
+        assert launched.covered_by(kernel) == {"Outer in a.h", f"{name} blocks"}
 
 
 def test_a_run_whose_tests_pass_fails_for_a_kernel_that_no_worker_launched(tmp_path):

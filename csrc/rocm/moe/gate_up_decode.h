@@ -100,7 +100,7 @@ template <class Product, Element Dtype, int HIDDEN, Activation ACTIVATION, class
 struct GateUpTogether {
     using Matrix = typename Product::Matrix;
     using Chosen = PairExperts<TOKENS * TOP_K>;
-    static constexpr int THREADS = Product::THREADS, RESIDENT = Product::RESIDENT;
+    static constexpr int THREADS = Product::THREADS, RESIDENT = 0;
     static constexpr int BLOCKS = Matrix::COLUMNS / Product::COLUMNS;
     static constexpr bool ROUTES = !SAME<Router, Absent>, SHARES = !SAME<Shared, Absent>;
 
