@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _SUFFIX = ".gguf"
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -13,6 +14,9 @@ _ON_THE_HUB = re.compile(
 )
 # What lies beside a model: its part for images, the statistics that it was quantised by, and models for drafting.
 _COMPANION = re.compile(r"(mmproj|imatrix)[^/]*$|(^|/)(mtp|draft|eagle3|dflash|dspark)[-_./]", re.IGNORECASE)
+_DRAFT_HEAD = re.compile(r"(^|/)mtp[-_./]", re.IGNORECASE)
+_OF_ANY_DRAFT_HEAD = {"mtp", "nextn", "draft", "head", "only", "shared"}  # Words of a name that name no model.
+_TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?F16|F32|MXFP4|NVFP4)\w*$", re.IGNORECASE)
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
 
@@ -23,6 +27,23 @@ class HubName:
     repository: str
     tag: str | None
     file: str | None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Asks for a model with a draft head (MTP)."""
+
+    name: str | None = None
+    """Of the head's file. None: the model's own head, or else one that lies beside the model, if there is any."""
+    revision: str | None = None
+
+    @classmethod
+    def asked_by(cls, speculation: Mapping[str, Any], model: str) -> "Draft | None":
+        """Read the fields of vLLM's --speculative-config. Its older names for the method end in mtp."""
+        name = speculation.get("model")
+        if isinstance(name, str) and name != model and is_gguf(name):
+            return cls(name, revision=speculation.get("revision"))
+        return cls() if str(speculation.get("method")).endswith("mtp") and name in (None, model) else None
 
 
 def is_gguf(name: str | os.PathLike[str]) -> bool:
@@ -74,7 +95,37 @@ def stem(name: str) -> str:
     return split["stem"] if (split := _SPLIT.fullmatch(name)) else name[: -len(_SUFFIX)]
 
 
+def tag_of(name: str) -> str | None:
+    """Return the type that ends a file's name, such as UD-Q4_K_XL."""
+    return found[0] if (found := _TAG.search(stem(name))) else None
+
+
 def models_among(names: Iterable[str]) -> list[str]:
     """Return the first part of each model among the files of a folder or a repository."""
+    return [name for name in _first_parts(names) if not _COMPANION.search(name)]
+
+
+def draft_heads_among(names: Iterable[str], model: str = "") -> list[str]:
+    """Return the same of each draft head. As in llama.cpp, those whose bits are nearest to the model's come first.
+
+    By Unsloth's figures for Flash-Next, 66% of drafts are accepted with a head in BF16 or Q8_0, 64% in Q4_K_M and 54%
+    in Q2_K. So we aim at 4 to 8 bits. A `shared` head is the same without the copies that we would not read.
+    """
+    aim = min(max(_bits(model, default=4), 4), 8)
+    heads = filter(_DRAFT_HEAD.search, _first_parts(names))
+    return sorted(heads, key=lambda name: (abs(_bits(name, default=16) - aim), "shared" not in name.lower()))
+
+
+def _bits(name: str, default: int) -> int:
+    return int(found[0]) if (found := re.search(r"\d+", tag_of(name) or "")) else default
+
+
+def is_named_for(draft_head: str, model: str) -> bool:
+    """Tell whether a model's path has every word of a head's name. No header tells Qwen3.5's head from Qwen3.6's."""
+    words = re.split(r"[-_ ]|\.(?!\d)", _TAG.sub("", stem(os.path.basename(draft_head))).lower())
+    return all(word in model.lower() for word in words if word not in _OF_ANY_DRAFT_HEAD)
+
+
+def _first_parts(names: Iterable[str]) -> list[str]:
     visible = (name for name in names if has_suffix(name) and not os.path.basename(name).startswith("."))
-    return sorted({parts_of(name)[0] for name in visible if not _COMPANION.search(name)})
+    return sorted({parts_of(name)[0] for name in visible})

@@ -153,6 +153,8 @@ def test_tensors_that_a_converter_fused_come_apart(name, count):
                 found = [stored[pattern.format(part)] for part in parts]
                 values = [torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in found]
                 changes |= dict.fromkeys(map(pattern.format, parts))
+                if fused == "hc_attn_down_inject":  # The newest converter pads it, and the one before did not.
+                    values.append(torch.zeros(-sum(map(len, values)) % 128, values[0].shape[1]))
                 changes[pattern.format(fused)] = torch.cat(values, dim=max(values[0].ndim - 2, 0))
     assert sum(tensor is not None for tensor in changes.values()) == count
     apart, together = describe(header_of(name)), describe(in_memory(header_of(name), **changes))

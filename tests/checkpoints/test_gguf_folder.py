@@ -56,7 +56,7 @@ def test_a_file_is_parsed_once_however_many_start_and_nothing_is_written_beside_
     assert model.config["model_type"] == "qwen3_moe" and values(model).isfinite().all()
     assert origin(folder)["name"] == str(path) and folder.is_relative_to(cache)
     assert os.listdir(tmp_path / "models") == ["my model.GGUF"]
-    assert missing_bytes(path) == 0
+    assert missing_bytes(origin(folder)) == 0
 
 
 def test_the_folder_follows_a_file_that_changes_or_moves(tmp_path, monkeypatch):
@@ -94,7 +94,7 @@ def test_a_remote_model_is_judged_by_its_headers_and_then_downloads_once(hub, pa
     assert hub.sent == [(name, 0, min(size, 65536)) for name, size in sizes.items()]
     assert hub.bytes_sent < sum(sizes.values()) / 4
     assert (stored["name"], stored["commit"]) == (f"{REPOSITORY}:q4_k_xl", commit)
-    assert missing_bytes(f"{REPOSITORY}:q4_k_xl") == sum(sizes.values())
+    assert missing_bytes(stored) == sum(sizes.values())
 
     hub.requests.clear()
     with pytest.raises(GgufError, match="its weights have not been downloaded"):
@@ -122,20 +122,20 @@ def test_a_long_header_is_fetched_in_few_pieces(hub, tmp_path, takes_ranges):
 def test_a_download_needs_room_and_reports_its_progress(hub, parts):
     hub.publish(REPOSITORY, parts)
     total, pieces = sum(path.stat().st_size for path in parts.values()), []
-    folder_for(REPOSITORY)
+    stored = origin(folder_for(REPOSITORY))
     hub.sent.clear()
     nearly_full = mock.patch("shutil.disk_usage", return_value=shutil.disk_usage("/")._replace(free=total - 1))
     with nearly_full, pytest.raises(GgufError, match=rf"its download takes .* more, and {hub.cache} has .* free"):
-        download(REPOSITORY)
+        download(stored)
     assert not hub.sent
-    download(REPOSITORY, on_bytes=pieces.append)
+    download(stored, on_bytes=pieces.append)
     assert sum(pieces) == total == hub.bytes_sent
 
 
 def test_a_model_that_is_refused_does_not_download(hub, tmp_path):
     hub.publish(REPOSITORY, {"a.gguf": copy(MODEL, tmp_path / "a.gguf", {"general.architecture": "mamba"})})
     with pytest.raises(GgufError, match=f"{REPOSITORY}: its architecture is 'mamba'"):
-        download(REPOSITORY)
+        folder_for(REPOSITORY)
     assert hub.sent == [("a.gguf", 0, 65536)]
 
 
@@ -144,15 +144,15 @@ def test_what_was_downloaded_works_offline(hub, parts, cache, monkeypatch, way):
     name, files = f"{REPOSITORY}:UD-Q4_K_XL", parts | {"tiny-Q8_0.gguf": MODEL}
     hub.publish(REPOSITORY, files)
     hub.publish(REPOSITORY, files, branch="old")
-    download(name)
-    download(f"{REPOSITORY}:Q8_0", revision="old")
+    download(origin(folder_for(name)))
+    download(origin(folder_for(f"{REPOSITORY}:Q8_0", revision="old")))
     hub.publish(REPOSITORY, files | {"README.md": b"News."})
     folder_for(name)  # The branch has now moved to a commit of which nothing was downloaded.
     shutil.rmtree(cache)
     hub.is_down = True
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "OFFLINE" in way)
 
-    assert missing_bytes(name) == 0
+    assert missing_bytes(origin(folder_for(name))) == 0
     assert values(open_model(origin(folder_for(name)), with_weights=True)).any()
     assert origin(folder_for(f"{REPOSITORY}:Q8_0", revision="old"))["commit"] == hub.revisions[REPOSITORY, "old"][0]
     for absent, revision in ((f"{REPOSITORY}:Q2_K", None), (name, "old")):

@@ -173,6 +173,15 @@ def test_what_is_not_understood_is_refused_by_name(upload, keys, tensors, messag
         describe(upload.header(keys, tensors))
 
 
+def test_rotated_weights_are_refused_though_other_notes_of_an_uploader_pass():
+    header = QWEN3_6_35B.header()
+    header.metadata["mradermacher.quantize_version"] = "2"
+    assert describe(header).config == describe(QWEN3_6_35B.header()).config
+    header.metadata["prism.hadamard.block_size"] = 1024
+    with pytest.raises(GgufError, match=r"its weights are rotated \(prism.hadamard.block_size\)"):
+        describe(header)
+
+
 _ODD = [None, 0, -1, 1, 3, 2**31 - 1, 2**63, 0.5, float("nan"), True, "", "1", [], [0], [2**63, 1], ["a"], [[1]]]
 
 

@@ -286,6 +286,19 @@ FLASH_NEXT = Upload(
 )
 
 
+# Unsloth's MTP/mtp-Qwen3.8-Flash-Next-shared-Q8_0.gguf.
+FLASH_NEXT_HEAD = Upload(
+    "qwen4exp",
+    FLASH_NEXT.keys
+    | {"block_count": 49, "nextn_predict_layers": 1, "nextn_shared_target_tensors": True}
+    | {"attention.compress_ratios": [0, 0, 0, 4] * 12 + [0]},
+    {name.replace("blk.47.", "blk.48."): shape for name, shape in FLASH_NEXT.tensors.items() if "blk.47." in name}
+    | blocks([48], _mixer("nextn.hc_head") | _norms(2560, "nextn.enorm") | _norms(10240, "nextn.hnorm"))
+    | {"blk.48.nextn.eh_proj.weight": (5120, 2560)},
+    count=32,
+)
+
+
 def _glm_keys(intermediate, dense, scale):
     return {
         "rope.dimension_count": 64,

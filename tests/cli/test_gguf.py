@@ -10,6 +10,7 @@ import pytest
 
 from tests import gguf_files
 from tests.checkpoints import hub as hubs
+from tests.checkpoints.gguf_writing import draft_head, without_draft_head
 from tests.cli.test_ab import CARD
 from tests.plugin.server import environment
 from vllm_rdna_moe.serve import processes, server
@@ -45,11 +46,26 @@ def test_a_remote_file_is_judged_first_and_then_downloaded_before_its_server_sta
     assert started["argv"][:4] == ["serve", REMOTE, "--served-model-name", "tiny-q4_k_m"]
 
 
+def test_a_local_files_draft_head_is_downloaded_only_for_drafts(shell, hub):
+    whole = gguf_files.path("qwen35moe")
+    without_draft_head(whole, shell.folder / "tiny.gguf")
+    hub.publish("org/Head-GGUF", {"MTP/mtp-Q8_0.gguf": draft_head(whole, shell.folder / "published/head.gguf")})
+    (shell.folder / "mine.env").write_text("SERVE_MODEL=tiny.gguf\nSERVE_SPEC_MODEL=org/Head-GGUF\nSERVE_SPEC_TOKENS=2")
+    variables = hub.environment | CARD | {"XDG_CACHE_HOME": str(shell.folder)}
+    assert shell.run("serve", "mine.env", "--port=0", "--no-drafts", **variables).returncode == 0 and not hub.requests
+
+    done = shell.run("serve", "mine.env", "--port=0", **variables)
+    assert done.returncode == 0, done.stderr
+    assert "Downloading tiny.gguf with the draft head org/Head-GGUF/MTP/mtp-Q8_0.gguf (0.3 MB)" in done.stderr
+    assert len(list(hub.cache.glob("*/snapshots/*/MTP/*.gguf"))) == 1
+
+
 @pytest.mark.parametrize(
     ("command", "variables", "message"),
     [
-        ("serve --port=0 cut.gguf", {}, "rdna-moe: cut.gguf: it is cut short"),
+        ("serve --port=0 cut.gguf", {}, "cut.gguf: it is cut short"),
         ("serve --port=0 mine.env", {"VLLM_RDNA_MOE": "0"}, "cut.gguf cannot be served, since a GGUF file runs only"),
+        (f"serve --port=0 {FILE} --spec-model cut.gguf", {}, "again. --no-drafts serves the model without a draft"),
         ("profile cut.gguf", {"VLLM_RDNA_MOE_KERNELS": "experts"}, "VLLM_RDNA_MOE_KERNELS leaves out linear"),
         ("quality cat.gguf", {}, "there is no file or folder cat.gguf; did you mean cut.gguf?"),
     ],

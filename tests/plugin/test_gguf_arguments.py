@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests import gguf_files
+from tests.checkpoints.gguf_writing import draft_head, without_draft_head
 from tests.plugin.rdna2.moved_targets import damaged, damages
 from vllm_rdna_moe.checkpoints.gguf import METHOD, GgufError
 from vllm_rdna_moe.plugin import entry, patching
@@ -61,6 +62,24 @@ def test_old_habits_and_the_files_name_in_other_options_are_understood(configure
     assert made.speculative_config["model"] == made.model
 
 
+def test_a_draft_head_in_another_file_is_taken_only_for_drafts_and_the_log_names_it(configure, log, tmp_path):
+    model = str(without_draft_head(WITH_A_HEAD, tmp_path / "tiny.gguf"))
+    beside, named = (str(draft_head(WITH_A_HEAD, tmp_path / name)) for name in ("mtp-tiny.gguf", "other.gguf"))
+
+    def heads(made):
+        return json.loads(Path(made.model, "config.json").read_bytes())["mtp_num_hidden_layers"]
+
+    assert heads(configure(model)) == heads(configure(model, spec_method="ngram")) == 0
+    assert heads(configure(model, speculative_config={"method": "mtp"})) == 1
+    assert log.messages[-1].endswith(f"is loaded by vllm-rdna-moe. Its draft head is {beside}")
+    for options in ({"spec_model": named}, {"speculative_config": {"method": "mtp", "model": named}}):
+        made = configure(model, **options)
+        assert heads(made) == 1 and any(line.endswith(f"Its draft head is {named}") for line in log.messages)
+        assert (made.speculative_config, made.spec_model) == ({"method": "mtp", "model": made.model}, None)
+    with pytest.raises(GgufError, match=f"org/model cannot be served, since its draft {named} is a GGUF file"):
+        configure("org/model", spec_model=named)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -73,9 +92,9 @@ def test_old_habits_and_the_files_name_in_other_options_are_understood(configure
         ({"enable_eplb": True}, "--enable-eplb"),
         ({"enable_elastic_ep": True}, "--enable-elastic-ep"),
         ({"weight_transfer_config": {}}, "--weight-transfer-config"),
-        ({"speculative_config": {"method": "mtp"}}, "the file has none"),
-        ({"spec_method": "mtp"}, "the file has none"),
-        ({"spec_model": WITH_A_HEAD}, "in the model's own file"),
+        ({"speculative_config": {"method": "mtp"}}, "none is in the file or lies with it"),
+        ({"spec_method": "mtp"}, "none is in the file or lies with it"),
+        ({"spec_model": WITH_A_HEAD, "spec_method": "eagle3"}, "for the method mtp and not eagle3"),
         ({"speculative_config": {"draft-lm-head-quantization": "fp8"}}, "draft_lm_head_quantization"),
     ],
 )
@@ -167,7 +186,10 @@ def test_weights_are_not_reloaded_and_another_checkpoints_draft_takes_nothing_fr
     from vllm_rdna_moe.plugin.gguf.quant_config import GgufConfig
 
     def built_under(model_config):
-        return loading._build(lambda loader, config, *_: config.quant_config, None, config, model_config)
+        def create_model(loader, config, *_):
+            return SimpleNamespace(modules=list, quant_config=config.quant_config)
+
+        return loading._build(create_model, None, config, model_config).quant_config
 
     config = SimpleNamespace(quant_config=GgufConfig({}))
     ours, other = SimpleNamespace(quantization=METHOD), SimpleNamespace(quantization=None)

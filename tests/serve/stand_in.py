@@ -33,6 +33,7 @@ def model_of(weight_gib, context=131072, heads=32, most_shards=4, table_gib=0, n
             scheduler_config=SimpleNamespace(max_num_batched_tokens=int(number("--max-num-batched-tokens", 2048))),
             engram_config=SimpleNamespace(disk_offload=False),
             quant_config=object(),
+            speculative_config=None,
             model_config=SimpleNamespace(
                 max_model_len=length, is_multimodal_model=False, hf_text_config=SimpleNamespace()
             ),

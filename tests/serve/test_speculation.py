@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests import gguf_files
+from tests.checkpoints.gguf_writing import draft_head, without_draft_head
 from tests.serve.stand_in import model_of
 from tests.serve.test_fitting import V620, fit, own  # noqa: F401
 from tests.serve.test_on_mocked_cards import ask
@@ -119,6 +121,26 @@ def test_it_is_on_unless_it_costs_a_card_the_cache_or_the_context(served, subjec
     chosen, largest_graph, said = served(subject, model, arguments, cards)
     assert (chosen, largest_graph) == ((None, 8) if refusal else (TWO_DRAFTS, 24))
     assert (refusal or "--no-drafts turns it off") in said
+
+
+def test_a_gguf_files_head_is_taken_from_beside_it_and_a_damaged_one_only_stays_off(served, tmp_path):
+    def with_a_head_only_for_drafts(launch):
+        run = with_a_head(16)(launch)
+        run.config.model_config.hf_text_config.mtp_num_hidden_layers = int(bool(launch.speculation))
+        return run
+
+    whole = gguf_files.path("qwen35moe")
+    model = str(without_draft_head(whole, tmp_path / "tiny.gguf"))
+    chosen, _, said = served(model, with_a_head_only_for_drafts)
+    assert chosen is None and "draft head" not in said
+
+    head = draft_head(whole, tmp_path / "MTP/mtp-tiny-Q8_0.gguf")
+    chosen, largest_graph, said = served(model, with_a_head_only_for_drafts)
+    assert (chosen, largest_graph) == (TWO_DRAFTS, 24) and f"its draft head (MTP, 1.0 GiB, from {head})" in said
+
+    head.write_bytes(head.read_bytes()[:-1000])
+    chosen, _, said = served(model, with_a_head_only_for_drafts)
+    assert chosen is None and f"stays off: {head}: it is cut short" in said
 
 
 def test_any_word_of_the_users_wins(served, monkeypatch):

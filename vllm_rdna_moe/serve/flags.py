@@ -47,7 +47,10 @@ _LLAMA_CPP = {
         "leave it out, since a GGUF file serves text alone; images need the original checkpoint, with "
         "--no-language-model-only"
     ),
-    "-md --model-draft --spec-draft-model -hfd": "leave it out, since a draft head must be in the model's file",
+    "-md --model-draft --spec-draft-model -hfd": (
+        "leave it out if the draft head is an mtp-*.gguf that lies with the model, or use --spec-model FILE "
+        "--spec-tokens 2"
+    ),
     "--spec-type --spec-draft-n-max --draft-max": (
         "leave it out, since the model's own draft head is used where it pays; --speculative-config chooses otherwise"
     ),

@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .. import settings
-from ..gguf_names import is_gguf, on_the_hub
-from . import logs, machine
+from ..gguf_names import Draft, is_gguf, on_the_hub
+from . import flags, logs, machine
 from .console import UserError, note, progress
 from .recipe import Launch
 
@@ -23,6 +26,8 @@ class File:
     """With its config and its tokenizer."""
     model_type: str
     parts: int
+    draft_head: str | None
+    """The file of its draft head, if drafts are asked for and that is another. It counts in the sizes."""
     size_bytes: int
     missing_bytes: int
     """Still to be downloaded."""
@@ -30,7 +35,8 @@ class File:
     def __str__(self) -> str:
         files = f"{self.parts} GGUF files" if self.parts > 1 else "a GGUF file"
         missing = f", of which {_size(self.missing_bytes)} are not downloaded yet" * bool(self.missing_bytes)
-        return f"a {self.model_type} model in {files} of {_size(self.size_bytes)}{missing}"
+        head = f" with the draft head {self.draft_head}" if self.draft_head else ""
+        return f"a {self.model_type} model in {files} of {_size(self.size_bytes)}{head}{missing}"
 
 
 def check_kernels(launch: Launch) -> None:
@@ -53,49 +59,89 @@ def read(launch: Launch) -> File:
     """Judge a model by its header, wherever it is, or raise UserError. It fetches no weights."""
     from ..checkpoints import gguf
 
-    try:
-        folder = gguf.folder_for(launch.model, **_source(launch))
-        missing = gguf.missing_bytes(launch.model, **_source(launch))
-    except gguf.GgufError as error:
-        raise UserError(str(error).removeprefix(logs.OURS)) from None
-    config = json.loads((folder / "config.json").read_bytes())
-    sizes = [part["size"] for part in config["quantization_config"]["parts"]]
+    with _for_the_user():
+        folder = _folder(launch, draft=None)
+    if draft := _draft_of(launch):
+        with _for_the_user(advice=f" {flags.NO_DRAFTS} serves the model without a draft head."):
+            folder = _folder(launch, draft)
+    config = _config(folder)
+    stored = config["quantization_config"]
+    with _for_the_user():
+        missing = gguf.missing_bytes(stored, _token(launch))
+    head = stored.get("draft", {})
     return File(
         folder=str(folder),
         model_type=config["model_type"],
-        parts=len(sizes),
-        size_bytes=sum(sizes),
+        parts=len(stored["parts"]),
+        draft_head=head.get("name"),
+        size_bytes=sum(part["size"] for part in (*stored["parts"], *head.get("parts", ()))),
         missing_bytes=missing,
     )
 
 
+def draft_head_beside(launch: Launch) -> str | None:
+    """Return the file that drafts would take their head from. Raise UserError if there are only unusable ones."""
+    with _for_the_user():
+        name: str | None = _config(_folder(launch, Draft()))["quantization_config"].get("draft", {}).get("name")
+    return name
+
+
 def download(launch: Launch) -> None:
     """Fetch a GGUF model's weights, so that its server's time to start need not allow for that. Any other is vLLM's."""
-    if on_the_hub(launch.model) and launch.option("--load-format") != "dummy":
+    if not is_gguf(launch.model) or launch.option("--load-format") == "dummy":
+        return
+    draft = _draft_of(launch)
+    if on_the_hub(launch.model) or (draft and draft.name and on_the_hub(draft.name)):
         machine.isolated(_download, launch, variables=launch.variables)
 
 
 def _download(launch: Launch) -> None:
     from ..checkpoints import gguf
 
-    if not (missing := read(launch).missing_bytes):
+    file = read(launch)
+    if not file.missing_bytes:
         return
-    note(f"Downloading {launch.model} ({_size(missing)}) ...")
-    try:
-        with progress() as bar:
-            task = bar.add_task("downloading, in MB", total=missing / _MEGABYTE)
-            gguf.download(launch.model, on_bytes=lambda count: bar.advance(task, count / _MEGABYTE), **_source(launch))
-    except gguf.GgufError as error:
-        raise UserError(str(error).removeprefix(logs.OURS)) from None
+    head = f" with the draft head {file.draft_head}" if file.draft_head else ""
+    note(f"Downloading {launch.model}{head} ({_size(file.missing_bytes)}) ...")
+    with _for_the_user(), progress() as bar:
+        task = bar.add_task("downloading, in MB", total=file.missing_bytes / _MEGABYTE)
+        stored = _config(Path(file.folder))["quantization_config"]
+        gguf.download(stored, _token(launch), on_bytes=lambda count: bar.advance(task, count / _MEGABYTE))
 
 
-def _source(launch: Launch) -> dict[str, Any]:
+def _draft_of(launch: Launch) -> Draft | None:
+    return Draft.asked_by(launch.speculation, launch.model)
+
+
+def _folder(launch: Launch, draft: Draft | None) -> Path:
+    from ..checkpoints import gguf
+
+    return gguf.folder_for(
+        launch.model,
+        revision=launch.option("--revision"),
+        download_dir=launch.option("--download-dir"),
+        token=_token(launch),
+        draft=draft,
+    )
+
+
+def _config(folder: Path) -> Any:
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def _token(launch: Launch) -> str | None:
     token = launch.option("--hf-token")
-    return {
-        "revision": launch.option("--revision"),
-        "download_dir": launch.option("--download-dir"),
-        "token": None if token in ("true", "false") else token,  # Alone, the flag means the stored one.
-    }
+    return None if token in ("true", "false") else token  # Alone, the flag means the stored one.
+
+
+@contextmanager
+def _for_the_user(advice: str = "") -> Iterator[None]:
+    from ..checkpoints.gguf import GgufError
+
+    try:
+        yield
+    except GgufError as error:
+        raise UserError(str(error).removeprefix(logs.OURS) + advice) from None
 
 
 def _size(count: int) -> str:

@@ -60,6 +60,14 @@ class Launch:
         given = flags.parse(self.arguments)
         return flags.value_of([*flags.from_config_file(given), *given], flag)
 
+    @property
+    def speculation(self) -> dict[str, Any]:
+        """The fields of --speculative-config, with those that are given as flags of their own."""
+        given = flags.parse(self.arguments)
+        twins = {key: self.option(name) for name, (holder, key) in _TWINS.items() if holder == _SPECULATION}
+        fields = _fields([*flags.from_config_file(given), *given], _SPECULATION)
+        return {key: value for key, value in twins.items() if value} | fields
+
     def without(self, *names: str) -> "Launch":
         kept = [flag for flag in flags.parse(self.arguments) if flag.name not in names]
         return dataclasses.replace(self, arguments=flags.words(kept))

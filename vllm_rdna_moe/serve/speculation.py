@@ -15,7 +15,8 @@ from typing import Any
 from .. import settings
 from ..core import estimate
 from ..gguf_names import is_gguf
-from . import flags, layouts, machine
+from . import flags, gguf_files, layouts, machine
+from .console import UserError
 from .dry_run import Refusal, gib
 from .layouts import Layout
 from .recipe import Recipe
@@ -57,14 +58,18 @@ def choose(plain: Layout, arguments: Sequence[str], context: int | None) -> tupl
     """Return the layout to serve, with or without drafts, and what to tell the user of that."""
     from ..checkpoints.files import names_draft_head
 
-    if not names_draft_head(plain.run.config.model_config.hf_text_config) or not _is_ours_to_choose(plain, arguments):
+    has_head = names_draft_head(plain.run.config.model_config.hf_text_config)
+    if not (has_head or is_gguf(plain.launch.model)) or not _is_ours_to_choose(plain, arguments):
         return plain, []
     try:
+        file = None if has_head else gguf_files.draft_head_beside(plain.launch)
+        if not (has_head or file):
+            return plain, []
         drafting, schedule, gain = _with_drafts(plain, arguments, context)
-    except Refusal as refusal:
+    except UserError as refusal:
         return plain, [f"its draft head (MTP) stays off: {refusal}"]
     fewer = "".join(f", and {drafts or 'none'} from {fewest} requests on" for fewest, _, drafts in schedule[1:])
-    added = gib(drafting.run.model.weight_bytes - plain.run.model.weight_bytes)
+    added = gib(drafting.run.model.weight_bytes - plain.run.model.weight_bytes) + (f", from {file}" if file else "")
     return drafting, [
         f"its draft head (MTP, {added}) proposes {schedule[0][2]} of a step's tokens{fewer}. That is an estimated "
         f"{gain:.1f} times as fast for one request, if {ACCEPTANCE:.0%} are accepted; {flags.NO_DRAFTS} turns it off"

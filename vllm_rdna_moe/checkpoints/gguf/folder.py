@@ -12,50 +12,67 @@ from pathlib import Path
 from typing import Any
 
 from ... import __version__
+from ...gguf_names import Draft, on_the_hub
 from ...toolchain import cache
 from . import tokenizer
 from .architectures import Model, describe
-from .header import Header, Part, StoredTensor
+from .draft_head import has_draft_head, with_draft_head
+from .header import GgufError, Header, Part, StoredTensor
 from .origin import Name, OnBytes, Origin, Token
 
 METHOD = "rdna_gguf"
 """The `quant_method` of such a folder's config.json."""
-_HEADER = "header.json"
+_CONFIG, _HEADER = "config.json", "header.json"
 
 
-def folder_for(name: Name, revision: str | None = None, download_dir: str | None = None, token: Token = None) -> Path:
-    """Return the folder for a model on disk or on the hub, or raise `GgufError`. It downloads no weights."""
-    return _folder(Origin.find(name, revision=revision, download_dir=download_dir, token=token), token)
-
-
-def open_model(quantization_config: Mapping[str, Any], with_weights: bool = False, token: Token = None) -> Model:
-    """Return the model of such a folder. One on the hub can be read only `with_weights`, which downloads them."""
-    origin = Origin.from_json(quantization_config)
-    stored = json.loads(_stored_header(origin, lambda: origin.read_header(token)).read_bytes())
-    parts = origin.download(token) if with_weights else origin.parts
-    tensors = {
-        name: StoredTensor(**tensor | {"shape": tuple(tensor["shape"]), "part": parts[tensor["part"]]})
-        for name, tensor in stored["tensors"].items()
-    }
-    return describe(Header(origin.name, metadata=stored["metadata"], tensors=tensors))
-
-
-def missing_bytes(name: Name, revision: str | None = None, download_dir: str | None = None, token: Token = None) -> int:
-    """Return how much `download` would fetch."""
-    return Origin.find(name, revision=revision, download_dir=download_dir, token=token).missing_bytes(token)
-
-
-def download(
+def folder_for(
     name: Name,
     revision: str | None = None,
     download_dir: str | None = None,
     token: Token = None,
-    on_bytes: OnBytes | None = None,
-) -> None:
-    """Fetch the weights of a model on the hub, unless its header is refused."""
-    origin = Origin.find(name, revision=revision, download_dir=download_dir, token=token)
-    _folder(origin, token)
-    origin.download(token, on_bytes)
+    draft: Draft | None = None,
+) -> Path:
+    """Return the folder for a model on disk or on the hub, or raise `GgufError`. It downloads no weights.
+
+    If a `draft` head is taken from another file, `quantization_config` says which under `draft`.
+    """
+    model = Origin.find(name, revision=revision, download_dir=download_dir, token=token)
+    folder = _folder(model, token)
+    if draft is None:
+        return folder
+    if draft.name is None:
+        head = _draft_head_beside(model, token)
+    else:
+        on_hub = on_the_hub(draft.name)
+        head = Origin.find(
+            draft.name,
+            revision=draft.revision or (revision if on_hub and on_hub.repository == model.repository else None),
+            download_dir=download_dir,
+            token=token,
+            is_draft=True,
+        )
+    return _with_draft_head(folder, model, head, token) if head else folder
+
+
+def open_model(quantization_config: Mapping[str, Any], with_weights: bool = False, token: Token = None) -> Model:
+    """Return the model of such a folder. One on the hub can be read only `with_weights`, which downloads them."""
+    model, *head = (_header(origin, token, with_weights) for origin in _origins(quantization_config))
+    return describe(with_draft_head(model, *head) if head else model)
+
+
+def missing_bytes(quantization_config: Mapping[str, Any], token: Token = None) -> int:
+    """Return how much `download` would fetch."""
+    return sum(origin.missing_bytes(token) for origin in _origins(quantization_config))
+
+
+def download(quantization_config: Mapping[str, Any], token: Token = None, on_bytes: OnBytes | None = None) -> None:
+    """Fetch whatever weights of such a folder are on the hub."""
+    for origin in _origins(quantization_config):
+        origin.download(token, on_bytes)
+
+
+def _origins(quantization_config: Mapping[str, Any]) -> list[Origin]:
+    return [Origin.from_json(each) for each in (quantization_config, quantization_config.get("draft")) if each]
 
 
 def _folder(origin: Origin, token: Token) -> Path:
@@ -63,11 +80,45 @@ def _folder(origin: Origin, token: Token) -> Path:
         header = origin.read_header(token)
         config = describe(header).config
         files = tokenizer.text_files(header, vocab_size=config["vocab_size"])
-        files["config.json"] = config | {"quantization_config": {"quant_method": METHOD, **origin.to_json()}}
+        files[_CONFIG] = config | {"quantization_config": {"quant_method": METHOD, **origin.to_json()}}
         _stored_header(origin, lambda: header)
         return {name: json.dumps(contents).encode() for name, contents in files.items()}
 
-    return cache.fetch("gguf", _key(origin), ("config.json", *tokenizer.FILES), build)
+    return cache.fetch("gguf", _key(origin), (_CONFIG, *tokenizer.FILES), build)
+
+
+def _with_draft_head(plain: Path, model: Origin, head: Origin, token: Token) -> Path:
+    def build() -> dict[str, bytes]:
+        stored = {"quant_method": METHOD, **model.to_json(), "draft": head.to_json()}
+        config = open_model(stored, token=token).config | {"quantization_config": stored}
+        return {_CONFIG: json.dumps(config).encode()} | {name: (plain / name).read_bytes() for name in tokenizer.FILES}
+
+    return cache.fetch("gguf", [*_key(model), *_key(head)], (_CONFIG, *tokenizer.FILES), build)
+
+
+def _draft_head_beside(model: Origin, token: Token) -> Origin | None:
+    """Return the best that fits, unless the model has its own. If there are some and none fits, refuse the best."""
+    header, refusals = _header(model, token), []
+    for head in [] if has_draft_head(header) else model.draft_heads(token):
+        try:
+            with_draft_head(header, _header(head, token))
+        except GgufError as refusal:
+            refusals.append(refusal)
+        else:
+            return head
+    if refusals:
+        raise refusals[0]
+    return None
+
+
+def _header(origin: Origin, token: Token, with_weights: bool = False) -> Header:
+    stored = json.loads(_stored_header(origin, lambda: origin.read_header(token)).read_bytes())
+    parts = origin.download(token) if with_weights else origin.parts
+    tensors = {
+        name: StoredTensor(**tensor | {"shape": tuple(tensor["shape"]), "part": parts[tensor["part"]]})
+        for name, tensor in stored["tensors"].items()
+    }
+    return Header(origin.name, metadata=stored["metadata"], tensors=tensors)
 
 
 def _stored_header(origin: Origin, read: Callable[[], Header]) -> Path:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...gguf_names import on_the_hub
 from .header import Header, Part
-from .parts import joined, on_disk
+from .parts import draft_heads_beside, joined, on_disk
 
 if TYPE_CHECKING:
     from .remote import Snapshot
@@ -23,23 +23,37 @@ Token = str | bool | None
 @dataclass(frozen=True)
 class Origin:
     name: str
-    """As the user gave it."""
+    """As the user gave it. A draft head that we chose has its file's."""
     parts: tuple[Part, ...]
     repository: str | None = None
     commit: str | None = None
     download_dir: str | None = None
 
     @classmethod
-    def find(cls, name: Name, revision: str | None, download_dir: str | None, token: Token) -> "Origin":
+    def find(
+        cls, name: Name, revision: str | None, download_dir: str | None, token: Token, is_draft: bool = False
+    ) -> "Origin":
         if (on_hub := on_the_hub(name)) is None:
             return cls(os.fspath(name), tuple(on_disk(Path(os.path.expanduser(name)))))
         from . import remote  # Importing huggingface_hub is slow.
 
         download_dir = os.path.abspath(os.path.expanduser(download_dir)) if download_dir else None
-        commit, parts = remote.find(on_hub, revision=revision, download_dir=download_dir, token=token)
-        return cls(
+        commit, parts = remote.find(
+            on_hub, revision=revision, download_dir=download_dir, token=token, is_draft=is_draft
+        )
+        origin = cls(
             os.fspath(name), tuple(parts), repository=on_hub.repository, commit=commit, download_dir=download_dir
         )
+        return origin._of_draft(parts) if is_draft else origin
+
+    def draft_heads(self, token: Token) -> list["Origin"]:
+        """Return the files in the same repository, or nearby on disk, that are named as draft heads, the best first."""
+        snapshot, model = self._snapshot(token), self.parts[0].path
+        found = snapshot.draft_heads(model) if snapshot else draft_heads_beside(model)
+        return [self._of_draft(parts) for parts in found]
+
+    def _of_draft(self, parts: list[Part]) -> "Origin":
+        return replace(self, name=os.path.join(self.repository or "", parts[0].path), parts=tuple(parts))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Origin":

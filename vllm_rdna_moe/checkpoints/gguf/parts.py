@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ...gguf_names import is_part, models_among, parts_of
+from ...gguf_names import draft_heads_among, is_named_for, is_part, models_among, parts_of
 from .header import GgufError, Header, Part, StoredTensor
 
 _NOT_MODELS = {
@@ -42,6 +43,19 @@ def on_disk(path: Path) -> list[Part]:
         return [Part.on_disk(name) for name in names]
     except OSError as error:
         raise GgufError.at(str(path), f"it cannot be read ({error.strerror})") from None
+
+
+def draft_heads_beside(model: str) -> list[list[Part]]:
+    """Look as a repository lays them out: in the model's folder or the one above, or in an MTP folder of either."""
+    found = []
+    for folder in Path(model).parents[:2]:
+        with suppress(OSError):
+            paths = [*folder.iterdir(), *folder.glob("[Mm][Tt][Pp]/*")]
+            for name in draft_heads_among([str(path.relative_to(folder)) for path in paths], model):
+                if is_named_for(name, model):
+                    with suppress(GgufError):  # A broken link, or a part alone.
+                        found.append(on_disk(folder / name))
+    return found
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:

@@ -4,11 +4,12 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from filelock import FileLock
@@ -17,7 +18,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm
 from rich.filesize import decimal
 
-from ...gguf_names import HubName, models_among, parts_of, stem
+from ...gguf_names import HubName, draft_heads_among, models_among, parts_of, tag_of
 from .header import GgufError, Part
 from .origin import OnBytes, Token
 from .parts import missing
@@ -25,8 +26,11 @@ from .parts import missing
 _log = logging.getLogger("vllm.rdna_moe")
 
 _DEFAULT_TAG = "Q4_K_M"  # llama.cpp's.
-_TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?F16|F32|MXFP4|NVFP4)\w*$", re.IGNORECASE)
 _FAILURES = (OSError, errors.HTTPError, errors.HFValidationError, errors.XetDownloadError)
+
+_Sizes = dict[str, int]
+"""Of a repository's files, by their paths."""
+_Chosen = TypeVar("_Chosen")
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,13 @@ class Snapshot:
                     if len(data) >= skip + end - start:
                         return bytes(data[skip : skip + end - start])
         raise GgufError.at(part.path, f"the hub sent less of it than the {part.size:,} bytes that it lists")
+
+    def draft_heads(self, model: str) -> list[list[Part]]:
+        """Return the parts of each, the best first. One that has been downloaded beats any that has not."""
+        _, sizes = _look_up(self.repository, self.commit, self.download_dir, self.token, choose=lambda sizes: sizes)
+        whole = [path for path in draft_heads_among(sizes, model) if sizes.keys() >= set(parts_of(path))]
+        heads = [_parts(self.repository, path, sizes) for path in whole]
+        return sorted(heads, key=lambda parts: self.missing_bytes(parts) > 0)
 
     def missing_bytes(self, parts: Sequence[Part]) -> int:
         with _explained(self.repository):
@@ -112,29 +123,41 @@ def _folder_in_cache(repository: str, download_dir: str | None) -> Path:
     return Path(download_dir or constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
 
 
-def find(name: HubName, revision: str | None, download_dir: str | None, token: Token) -> tuple[str, list[Part]]:
-    """Return the commit and the files that a name means. Where the hub cannot be reached, look in its cache."""
-    with _explained(name.repository):
+def find(
+    name: HubName, revision: str | None, download_dir: str | None, token: Token, is_draft: bool
+) -> tuple[str, list[Part]]:
+    """Return the commit and the files that a name means."""
+    choose = partial(_choose_draft if is_draft else _choose, name)
+    return _look_up(name.repository, revision, download_dir, token, choose)
+
+
+def _look_up(
+    repository: str, revision: str | None, download_dir: str | None, token: Token, choose: Callable[[_Sizes], _Chosen]
+) -> tuple[str, _Chosen]:
+    """Return the commit, and a choice among its files. Where the hub cannot be reached, look in its cache."""
+    with _explained(repository):
         try:
             info = hub.model_info(
-                name.repository,
+                repository,
                 revision=revision,
                 files_metadata=True,
                 timeout=constants.HF_HUB_ETAG_TIMEOUT,
                 token=token,
             )
         except _FAILURES as error:
-            if _is_unreachable(error) and (found := _find_in_cache(name, revision, download_dir)):
+            if _is_unreachable(error) and (found := _look_up_in_cache(repository, revision, download_dir, choose)):
                 return found
             raise
         # This notes the revision's commit in the cache, for a later start without the network.
-        hub.resolve_revision(name.repository, revision=revision, cache_dir=download_dir, token=token)
-    return str(info.sha), _choose(name, {file.rfilename: file.size or 0 for file in info.siblings or ()})
+        hub.resolve_revision(repository, revision=revision, cache_dir=download_dir, token=token)
+    return str(info.sha), choose({file.rfilename: file.size or 0 for file in info.siblings or ()})
 
 
-def _find_in_cache(name: HubName, revision: str | None, download_dir: str | None) -> tuple[str, list[Part]] | None:
+def _look_up_in_cache(
+    repository: str, revision: str | None, download_dir: str | None, choose: Callable[[_Sizes], _Chosen]
+) -> tuple[str, _Chosen] | None:
     """Without a revision, any commit will do that has the files: the newest may have changed only the README."""
-    folder = _folder_in_cache(name.repository, download_dir)
+    folder = _folder_in_cache(repository, download_dir)
     reference = folder / "refs" / (revision or constants.DEFAULT_REVISION)
     commit = reference.read_text().strip() if reference.is_file() else revision
     newest_first = sorted(folder.glob("snapshots/*"), key=lambda each: (each.name != commit, -each.stat().st_mtime))
@@ -144,11 +167,22 @@ def _find_in_cache(name: HubName, revision: str | None, download_dir: str | None
                 str(each.relative_to(snapshot)): each.stat().st_size for each in snapshot.rglob("*") if each.is_file()
             }
             with suppress(GgufError):
-                return snapshot.name, _choose(name, files)
+                return snapshot.name, choose(files)
     return None
 
 
-def _choose(name: HubName, sizes: dict[str, int]) -> list[Part]:
+def _choose_draft(name: HubName, sizes: _Sizes) -> list[Part]:
+    """A repository of nothing but draft heads may name them as models."""
+    heads = draft_heads_among(sizes)
+    if name.file or not heads:
+        return _choose(name, sizes)
+    if not (found := _tagged(heads, name.tag) if name.tag else heads):
+        what = f"it has no draft head for {name.tag}"
+        raise GgufError.at(name.repository, f"{what}. {_choices(name.repository, found, heads)}")
+    return _parts(name.repository, found[0], sizes)
+
+
+def _choose(name: HubName, sizes: _Sizes) -> list[Part]:
     models = models_among(sizes)
     tag = None if (name.tag or "latest").lower() == "latest" else name.tag
     if name.file:
@@ -160,26 +194,26 @@ def _choose(name: HubName, sizes: dict[str, int]) -> list[Part]:
         what = f"it has {'several models' if found else 'no model'} for {wanted}"
         choices = _choices(name.repository, found, models) if models else "It holds no GGUF model at all"
         raise GgufError.at(name.repository, f"{what}. {choices}")
-    paths = parts_of(found[0])
+    return _parts(name.repository, found[0], sizes)
+
+
+def _parts(repository: str, path: str, sizes: _Sizes) -> list[Part]:
+    paths = parts_of(path)
     if absent := [path for path in paths if path not in sizes]:
-        raise missing(f"{name.repository}/{absent[0]}", len(paths))
+        raise missing(f"{repository}/{absent[0]}", len(paths))
     return [Part(path, size=sizes[path], modified=None) for path in paths]
-
-
-def _tag_of(path: str) -> str | None:
-    return found[0] if (found := _TAG.search(stem(path))) else None
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:
     """Q4_K_XL finds UD-Q4_K_XL, unless a file has that very tag. Q4_K does not find Q4_K_M, nor F16 BF16."""
     within = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
-    exact = [path for path in models if (_tag_of(path) or "").lower() == tag.lower()]
+    exact = [path for path in models if (tag_of(path) or "").lower() == tag.lower()]
     return exact or [path for path in models if within.search(path)]
 
 
 def _choices(repository: str, found: list[str], models: list[str]) -> str:
     """Name each model by its tag, or by its file where the tag would find another too."""
-    tags = {path: _tag_of(path) for path in found or models}
+    tags = {path: tag_of(path) for path in found or models}
     names = [f":{tag}" if tag and _tagged(models, tag) == [path] else f"/{path}" for path, tag in tags.items()]
     return f"Write {repository} with one of these endings: {', '.join(names)}"
 

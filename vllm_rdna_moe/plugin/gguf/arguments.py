@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...gguf_names import is_gguf, on_the_hub
+from ...gguf_names import Draft, is_gguf, on_the_hub
 from ...settings import ENABLED, snapshot
 from ..decisions import log_once
 from ..patching import Patch, Repair
@@ -30,12 +30,16 @@ def refuse(name: str, reason: str) -> NoReturn:
 def _with_a_folder(stock: Callable[..., Any], arguments: Any, *rest: Any, **keywords: Any) -> Any:
     # The other plugin moves the name to `model_weights`, if its wrapper is outside ours.
     name = next((each for each in (arguments.model_weights, arguments.model) if each and _is_for_us(each)), None)
-    if name is None:
-        return stock(arguments, *rest, **keywords)
     has_other = "vllm_gguf_plugin" in sys.modules
+    if name is None:
+        draft = Draft.asked_by(_speculation(arguments), arguments.model)
+        if draft and draft.name and _is_on() and not has_other:
+            refuse(arguments.model, f"its draft {draft.name} is a GGUF file, which can draft only for a GGUF model")
+        return stock(arguments, *rest, **keywords)
     if _is_on():
-        _swap(arguments, str(name))
+        head = _swap(arguments, str(name))
         line = f"{name} is loaded by vllm-rdna-moe{f', and not by {_OTHER_PLUGIN}' if has_other else ''}"
+        line += f". Its draft head is {head}" if head else ""
     elif has_other:
         line = f"{name} is left to {_OTHER_PLUGIN}, as {_why_off()}"
     else:
@@ -63,7 +67,15 @@ def _why_off() -> str:
     return f"without a Radeon the plugin is off unless {ENABLED}=1"
 
 
-def _swap(arguments: Any, name: str) -> None:
+def _speculation(arguments: Any) -> dict[str, Any]:
+    """Return the fields of --speculative-config, with those that are given as flags of their own."""
+    twins = {"method": arguments.spec_method, "model": arguments.spec_model}
+    fields = {key.replace("-", "_"): value for key, value in (arguments.speculative_config or {}).items()}
+    return {key: value for key, value in twins.items() if value} | fields
+
+
+def _swap(arguments: Any, name: str) -> str | None:
+    """Return the file of the model's draft head, if that is another."""
     from ...checkpoints import gguf
     from ...checkpoints.files import names_draft_head
     from .. import families
@@ -78,30 +90,33 @@ def _swap(arguments: Any, name: str) -> None:
     if reason := _obstacle(arguments, name):
         refuse(name, reason)
 
-    def folder_for(file: str, revision: str | None) -> str:
-        return str(gguf.folder_for(file, revision, arguments.download_dir, token=arguments.hf_token))
+    def folder_for(file: str, revision: str | None, draft: Draft | None = None) -> str:
+        return str(gguf.folder_for(file, revision, arguments.download_dir, token=arguments.hf_token, draft=draft))
 
-    folder = folder_for(name, arguments.revision)
-    drafts = arguments.speculative_config or {}
+    drafts = _speculation(arguments)
+    draft = Draft.asked_by(drafts, name)
+    folder = folder_for(name, arguments.revision, draft)
     config = SimpleNamespace(**json.loads(Path(folder, "config.json").read_bytes()))
-    if drafts.get("method", arguments.spec_method) == "mtp" and not names_draft_head(config):
-        refuse(name, "drafts by the method mtp need a draft head, and the file has none")
-    if drafts.get("model") == name:
-        arguments.speculative_config = drafts | {"model": folder}
-    if arguments.spec_model == name:
-        arguments.spec_model = folder
+    if (draft or drafts.get("method") == "mtp") and not names_draft_head(config):
+        named = "--spec-model FILE.gguf names one"
+        refuse(name, f"drafts by the method mtp need a draft head, and none is in the file or lies with it. {named}")
+    if drafts.get("model") == name or (draft and draft.name):
+        arguments.speculative_config = {"method": "mtp"} | drafts | {"model": folder}
+        arguments.spec_method = arguments.spec_model = None
     if arguments.tokenizer and is_gguf(arguments.tokenizer):
         is_own = str(arguments.tokenizer) == name
         arguments.tokenizer = folder if is_own else folder_for(arguments.tokenizer, arguments.tokenizer_revision)
     arguments.served_model_name = arguments.served_model_name or [name]
     arguments.model = arguments.model_weights = folder  # The second tells vLLM's Rust frontend to read the first.
     arguments.revision = None  # It is the file's, and a tokenizer from elsewhere would inherit it.
+    head: str | None = config.quantization_config.get("draft", {}).get("name")
+    return head
 
 
 def _obstacle(arguments: Any, name: str) -> str | None:
     """Say which option cannot work with a GGUF file, if any."""
-    drafts = {key.replace("-", "_"): value for key, value in (arguments.speculative_config or {}).items()}
-    draft = drafts.get("model", arguments.spec_model)
+    drafts = _speculation(arguments)
+    draft, method = Draft.asked_by(drafts, name), str(drafts.get("method") or "mtp")
     as_it_is = "its weights run as the file has them"
     obstacles = {
         f"--load-format {arguments.load_format} cannot read it. Leave that out": (
@@ -120,8 +135,8 @@ def _obstacle(arguments: Any, name: str) -> str | None:
         "--enable-eplb needs layers that are all stored alike": arguments.enable_eplb,
         "--enable-elastic-ep reloads weights, which cannot be done from a GGUF file": arguments.enable_elastic_ep,
         "--weight-transfer-config replaces weights, which are packed": arguments.weight_transfer_config,
-        f"a draft head has to lie in the model's own file, and not in {draft}": (
-            draft and draft != name and is_gguf(draft)
+        f"a draft in a GGUF file must be its head, for the method mtp and not {method}": (
+            draft and not method.endswith("mtp")
         ),
     }
     return next((reason for reason, is_present in obstacles.items() if is_present), None)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ....weights.blocks import Blocks
+from ....weights.shapes import round_up
 from ..header import PLAIN, GgufError, Header
 from .source import FLOATS, Source
 
@@ -21,6 +22,8 @@ _HARMLESS_TENSORS = {
     r"\.input_scale$": "they say how to round activations that are then not rounded",
 }
 _TOWER_KEY = re.compile(r"(?:vision|audio|mm)\.")
+# Outside the architecture's prefix, uploaders note what they like. Only this is known to change what weights mean.
+_ROTATION_KEY = re.compile(r"(?:^|\.)hadamard\.")
 
 
 class File:
@@ -51,7 +54,7 @@ class File:
         return self.refusal(f"{self.architecture}.{key} is {found}, but we can serve it only with {expected}")
 
     def count(self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST_COUNT) -> int:
-        value = _of_every_layer(self.value(key, default))
+        value = of_every_layer(self.value(key, default))
         if type(value) is not int or not least <= value <= most:
             raise self.wrong(key, f"one whole number from {least} to {most}")
         return value
@@ -74,7 +77,7 @@ class File:
 
     def require(self, key: str, *allowed: object) -> None:
         """Refuse a key that is there with any other value."""
-        if _of_every_layer(self.value(key, allowed[0])) not in allowed:
+        if of_every_layer(self.value(key, allowed[0])) not in allowed:
             raise self.wrong(key, " or ".join(map(str, allowed)))
 
     def has_key(self, key: str) -> bool:
@@ -117,8 +120,11 @@ class File:
 
     def require_all_keys_known(self) -> None:
         """As in a quantiser's config, a key that is zero, false or empty passes."""
+        for key in self._header.metadata:
+            if _ROTATION_KEY.search(key):
+                raise self.refusal(f"its weights are rotated ({key}), for a fork of llama.cpp that rotates inputs too")
         for key, value in self._keys.items():
-            if key not in self._known_keys and _of_every_layer(value) and not _TOWER_KEY.match(key):
+            if key not in self._known_keys and of_every_layer(value) and not _TOWER_KEY.match(key):
                 setting = f"{self.architecture}.{key} = {reprlib.repr(value)}"
                 raise self.refusal(f"we do not know the key {setting}, and it may change what the weights mean")
 
@@ -141,17 +147,21 @@ class Layer:
         return self.file.has(f"blk.{self.index}.{name}")
 
     def fused_or_apart(self, fused: str, rows: dict[str, int], *columns: int) -> list[Source]:
-        """Return the tensors that `rows` names. A file may hold them one under another, as `fused`."""
+        """Return the tensors that `rows` names. A file may hold them one under another, as `fused`.
+
+        Newer converters pad Flash-Next's with rows of zeros, up to a multiple of 64 or 128.
+        """
         if not self.has(fused):
             return [self(name, count, *columns) for name, count in rows.items()]
-        whole = self(fused, sum(rows.values()), *columns)
+        total, stored = sum(rows.values()), self.file.shape(f"blk.{self.index}.{fused}")[0]
+        whole = self(fused, stored if stored in (round_up(total, 64), round_up(total, 128)) else total, *columns)
         return [whole.rows(start, end - start) for start, end in pairwise(accumulate(rows.values(), initial=0))]
 
     def __call__(self, name: str, *shape: int) -> Source:
         return self.file.tensor(f"blk.{self.index}.{name}", *shape)
 
 
-def _of_every_layer(value: Any) -> Any:
+def of_every_layer(value: Any) -> Any:
     """Some writers give a setting once for each layer."""
     is_repeated = isinstance(value, list) and value and all(each == value[0] for each in value)
     return value[0] if is_repeated else value

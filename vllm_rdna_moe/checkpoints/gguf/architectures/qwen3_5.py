@@ -54,7 +54,9 @@ def hybrid_config(file: File) -> Config:
 def _layer_types(file: File, layers: int) -> list[str]:
     interval = file.count("full_attention_interval", 4)
     if file.has_key("attention.recurrent_layers"):
-        is_linear = file.counts("attention.recurrent_layers", file.count("block_count"))[:layers]
+        is_linear = file.counts("attention.recurrent_layers")[:layers]  # It may go on into a draft head.
+        if len(is_linear) < layers:
+            raise file.wrong("attention.recurrent_layers", f"a flag for each of its {layers} layers")
     else:
         is_linear = [(index + 1) % interval for index in range(layers)]
     return ["linear_attention" if each else "full_attention" for each in is_linear]
