@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import forking
+from tests import forking, gguf_files
 from tests.serve.configs import REAL
-from tools.rehearsal import models
+from tools.rehearsal import models, uploads
 from vllm_rdna_moe.settings import EXPERT_CACHE
 
 pytestmark = pytest.mark.server
@@ -50,7 +50,11 @@ def answers(tmp_path_factory):
     hybrid = models.write(scratch / "hybrid", models.few_layers(models.QWEN3_6_35B))
     flash = models.write(scratch / "flash", models.few_layers(models.FLASH_NEXT))
     gpt_oss = models.write(scratch / "gpt-oss", models.GPT_OSS_20B)
+    qwen_file = str(uploads.write(scratch / "Qwen-Q2_K_XL.gguf", "qwen3.6-35b-gguf"))
     questions = {
+        "file": [1, "serve", "-m", str(gguf_files.path("qwen35moe")), "--dry-run"],
+        "file, with lora": [1, "serve", str(gguf_files.path("qwen3moe")), "--dry-run", "--enable-lora"],
+        "doctor, file": ["rx6800", f"SERVE_MODEL={qwen_file}", "doctor", "qwen3.6-35b-gguf"],
         "cached": ["rx6800", f"SERVE_MODEL={gpt_oss}", "serve", "gpt-oss-20b", "--dry-run"],
         "doctor, cached": ["rx6800", "HOST_GIB=8", f"{EXPERT_CACHE}=50%", "doctor", str(gpt_oss)],
         "serve": [2, "serve", str(small), "--dry-run", "--max-num-seqs", "16"],
@@ -92,6 +96,27 @@ def test_serve_chooses_a_command_that_vllm_takes(answers):
     assert (answer["dtype"], value["--served-model-name"], value["--host"]) == ("float16", "small-qwen", "127.0.0.1")
     assert (value["--tool-call-parser"], value["--reasoning-parser"]) == ("hermes", "qwen3")
     assert json.loads(value["--compilation-config"])["cudagraph_capture_sizes"] == [1, 2, 4, 8, 16]
+
+
+def test_a_gguf_file_gets_a_short_name_and_the_parsers_of_its_template(answers):
+    words = shlex.split(answers["file"]["stdout"].splitlines()[-1])
+    value = dict(itertools.pairwise(words))
+    assert (value["serve"], value["--served-model-name"]) == (str(gguf_files.path("qwen35moe")), "qwen35moe")
+    assert (value["--tool-call-parser"], value["--reasoning-parser"]) == ("qwen3_coder", "qwen3")
+    assert answers["file"]["dtype"] == "bfloat16"
+    refusal = answers["file, with lora"]["refusal"]
+    assert refusal.startswith(f"{gguf_files.path('qwen3moe')} cannot be served, since --enable-lora")
+
+
+def test_doctor_gives_a_files_types_and_its_recipe_is_whole_on_16_gb(answers):
+    assert findings(answers["doctor, file"], "problem") == []
+    said = "\n".join(findings(answers["doctor, file"], "ok"))
+    assert "a qwen3_5_moe_text model in a GGUF file of 12.6 GB" in said and "lie in host memory" not in said
+    # 37 layers of 256 experts, of 2,048 x 512 weights at 2.31, 2.31 and 3.06 bits.
+    assert "37 expert layers (8.9 GiB) in iq2_xs, iq3_xxs: our kernels" in said
+    assert "1 embedding layer (0.3 GiB) in q5_k: our kernels" in said
+    context = re.search(r"it fits AMD Radeon RX 6800 with ([\d,]+) tokens", said)[1]
+    assert int(context.replace(",", "")) >= 48 * 1024
 
 
 def test_a_model_is_refused_with_its_sizes_or_spread_over_more_cards(answers):
@@ -207,3 +232,20 @@ def test_vllm_takes_the_command_for_a_real_model_which_is_cached_on_too_few_card
     assert answer["dtype"] == REAL[name]["dtype"]
     assert ("--tool-call-parser" in answer["stdout"]) == (name != "Mixtral-8x7B")
     assert "will not run its experts" not in answer["stderr"]
+
+
+@pytest.mark.slow
+def test_gguf_files_of_real_sizes_on_several_cards_with_drafts_and_under_the_cache(tmp_path):
+    flash, qwen = (
+        str(uploads.write(tmp_path / f"{name}.gguf", name)) for name in ("flash-next-gguf", "qwen3.6-35b-q4_k_m")
+    )
+    questions = {
+        "recipe": [2, f"SERVE_MODEL={flash}", "serve", "flash-next-gguf", "--dry-run", "--no-drafts"],
+        "cached": [1, "HOST_GIB=64", "serve", flash, "--dry-run"],
+        "drafts": [1, "serve", qwen, "--dry-run"],
+    }
+    recipe, cached, drafts = ask(tmp_path, questions).values()
+    assert recipe["cards"] == 2 and recipe["context"] >= 131072 and EXPERT_CACHE not in recipe["stdout"]
+    assert cached["context"] == 65536 and EXPERT_CACHE in cached["stdout"]
+    assert "n-gram table (26.8 GiB) stays in its files" in " ".join(cached["stderr"].split())
+    assert '"method": "mtp"' in drafts["stdout"] and EXPERT_CACHE not in drafts["stdout"]

@@ -161,7 +161,8 @@ def _layers(run: DryRun, blame: Callable[[str], str | None]) -> Iterator[Finding
     model = run.model
     if not model.taken and not model.left:
         yield Finding("warning", "model", "it has no experts, which are what our kernels speed up most")
-    for kind in model.kinds:
+    order = [kind.name for kind in model.kinds]
+    for kind in sorted(model.kinds, key=lambda kind: (order.index(kind.name), -kind.weight_bytes)):
         layers = f"{kind.layers} {kind.name.removesuffix('s')} layer{'s' * (kind.layers != 1)}"
         layers += f" ({gib(kind.weight_bytes)})" * bool(kind.weight_bytes)
         text = f"{layers} in {kind.format}: " + ("our kernels" if kind.ours else f"vLLM's {kind.kernel}")
