@@ -84,6 +84,14 @@ def test_q_k_and_v_keep_their_types_where_ranks_outnumber_the_kv_heads():
     assert file.layer.quant_method.stored == "q4_k, q6_k"
 
 
+def test_a_layer_with_no_values_of_its_own_uses_its_keys():
+    from vllm.model_executor.layers.linear import QKVParallelLinear
+
+    file, x = File(q_proj=("q4_k", 32, HIDDEN), k_proj=("q6_k", 16, HIDDEN)), inputs(2, HIDDEN)
+    (y,) = file.outputs(1, QKVParallelLinear, HIDDEN, 16, 2, 1, leaf="qkv_proj", x=x)
+    assert_close(y, x.double() @ torch.cat([file.values[name] for name in ("q_proj", "k_proj", "k_proj")]).T)
+
+
 def test_one_tensor_that_holds_three_projections_is_split_by_each():
     from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
