@@ -4,9 +4,14 @@ import gguf
 import numpy as np
 import torch
 
-from vllm_rdna_moe.checkpoints.gguf.parts import read_header
+from vllm_rdna_moe.checkpoints.gguf.origin import Origin
 
 _TYPES = {"fp32": "F32", "fp16": "F16"}
+
+
+def read_header(path):
+    """Return the header of a model on disk, with its vocabulary."""
+    return Origin.find(path, revision=None, download_dir=None, token=None).read_header(token=None)
 
 
 def write(path, metadata=None, tensors=None, **options):

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from tests import gguf_files
+from tests.checkpoints.gguf_writing import read_header
 from tests.gguf_files import dequantised, models
 from tools.llama_cpp import convert, metadata, tensors
 from vllm_rdna_moe.checkpoints.gguf.architectures import ARCHITECTURES, describe
 from vllm_rdna_moe.checkpoints.gguf.header import GgufError
-from vllm_rdna_moe.checkpoints.gguf.parts import read_header
 from vllm_rdna_moe.weights.blocks import Blocks
 
 TOKENS = torch.randint(models.VOCABULARY, (48,), generator=torch.Generator().manual_seed(0)).tolist()

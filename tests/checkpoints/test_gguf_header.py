@@ -12,11 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import gguf_files
-from tests.checkpoints.gguf_writing import write
+from tests.checkpoints.gguf_writing import read_header, write
 from vllm_rdna_moe.checkpoints.gguf import GgufError, is_gguf
 from vllm_rdna_moe.checkpoints.gguf.header import Part
 from vllm_rdna_moe.checkpoints.gguf.parser import parse
-from vllm_rdna_moe.checkpoints.gguf.parts import read_header
 
 METADATA = {"a.count": 7, "a.eps": 1e-6, "a.flag": True, "a.list": [1, 2], "tokenizer.ggml.tokens": ["x", "é", ""]}
 TENSORS = {

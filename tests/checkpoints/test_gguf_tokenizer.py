@@ -13,10 +13,10 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
 from tests import gguf_files
+from tests.checkpoints.gguf_writing import read_header
 from vllm_rdna_moe.checkpoints.gguf import GgufError, folder_for
 from vllm_rdna_moe.checkpoints.gguf.header import Part
 from vllm_rdna_moe.checkpoints.gguf.parser import parse
-from vllm_rdna_moe.checkpoints.gguf.parts import read_header
 from vllm_rdna_moe.checkpoints.gguf.tokenizer import text_files
 
 USER = [{"role": "user", "content": "Hi"}]

@@ -58,11 +58,6 @@ def draft_heads_beside(model: str) -> list[list[Part]]:
     return found
 
 
-def read_header(path: str | os.PathLike[str]) -> Header:
-    """Return the header of a model on disk, with its vocabulary."""
-    return joined(str(path), on_disk(Path(path)), Part.fetch)
-
-
 def joined(name: str, parts: Sequence[Part], fetch: Callable[[Part, int, int], bytes]) -> Header:
     """Return one header for all the parts of a model. The first holds the metadata, and may hold no tensors."""
     from .parser import parse  # Importing `gguf` is slow, and a header is parsed only once.
