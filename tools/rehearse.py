@@ -39,7 +39,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from tools.rehearsal import card, compile_only, count, execute, fitted, models, run, uploads
+from tools.rehearsal import card, compile_only, count, execute, fitted, models, run, tiny_gguf, uploads
 from vllm_rdna_moe.plugin import decisions
 
 _COMPILING = re.compile(r"compiling Triton kernel (\w+)")
@@ -98,7 +98,7 @@ def in_a_process(folder: Path, rehearsal: Rehearsal, server: run.Server) -> run.
 
 
 def _is_gguf(name: str) -> bool:
-    return name in uploads.ALL or name in execute.GGUF_FILES
+    return name in uploads.ALL or name in tiny_gguf.ARCHITECTURES
 
 
 def _options() -> argparse.Namespace:
@@ -119,12 +119,12 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--without", action="append", default=[], help="leave out a repair, such as mend_bf16_multiply")
     parser.add_argument("--flags", default="", help="more arguments for vLLM, as --flags='--kv-cache-dtype fp8'")
     options = parser.parse_args()
-    names = {**models.ALL, **(execute.GGUF_FILES if options.execute else uploads.ALL)}
+    names = {**models.ALL, **(tiny_gguf.ARCHITECTURES if options.execute else uploads.ALL)}
     for name in options.recipes:
         if name not in names:
             parser.error(f"{name} is not one of {', '.join(names)}")
         if options.fit and name.endswith(".gguf"):
-            parser.error(f"--fit takes a model of full size, and {name} is tiny")
+            parser.error(f"--fit needs a model's full size, and {name} is only a tiny file")
         if options.arm == "stock" and _is_gguf(name):
             parser.error(f"{name} is a GGUF file, which only our kernels run")
     if options.count and len(options.recipes) != 1:

@@ -100,6 +100,8 @@ def add_request(engine: Any, name: str, prompt: Sequence[int], **sampling: Any) 
     from vllm import SamplingParams
     from vllm.v1.request import Request
 
+    if len(prompt) >= (context := engine.vllm_config.model_config.max_model_len):  # Only vLLM's front end checks it.
+        raise ValueError(f"a prompt of {len(prompt):,} tokens does not fit a context of {context:,}")
     parameters = SamplingParams(ignore_eos=True, **sampling)
     request = Request(name, list(prompt), parameters, None, block_hasher=engine.request_block_hasher)
     if request.use_structured_output:

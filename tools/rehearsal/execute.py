@@ -11,30 +11,22 @@ from typing import Any
 
 import torch
 
-from tests import gguf_files
-from tests.gguf_files import dequantised
 from vllm_rdna_moe.emulator import Options
 
-from . import engine, kernels, run, tensors, tiny
+from . import engine, kernels, run, tensors, tiny, tiny_gguf
 
 TOLERANCE = 0.02
 """Of a logprob. In bf16 it is what transformers itself strays in bf16, if that is more."""
 LLAMA_CPP_TOLERANCE = 0.15
 """llama.cpp rounds activations to 8 bits."""
-GGUF_FILES = {
-    "qwen3.6-35b-gguf": "qwen35moe",
-    "flash-next-gguf": "qwen4exp",
-    **{f"{architecture}.gguf": architecture for architecture in gguf_files.NAMES},
-}
-"""The tiny file that each name executes. A name that is no recipe's runs on one card, with vLLM's defaults."""
 
 _CHUNK = 96
 _LOGPROBS = 20
 _SMALL_SERVER = (
-    *("--max-model-len", "1024"),
     *("--max-num-batched-tokens", str(_CHUNK)),
     *("--gpu-memory-utilization", "0.1"),  # Still a cache of over 2 GiB, where Triton addresses a tensor differently.
 )
+_CONTEXT, _GGUF_CONTEXT = 1024, 2048  # The hybrids' tiny files have so few KV heads that a block has over 512 tokens.
 _CASES = ("chunked prefill", "a prefix hit", "a mixed batch", "decode")
 
 
@@ -60,11 +52,9 @@ class Served:
 
 def rehearse(scratch: Path, server: run.Server) -> run.Findings:
     path, text, in_llama_cpp = scratch, [], None
-    if architecture := GGUF_FILES.get(server.name):
-        scratch.mkdir(exist_ok=True)
-        path, model = gguf_files.path(architecture), dequantised.model_and_state(architecture)[0]
-        if architecture != gguf_files.UNKNOWN_TO_LLAMA_CPP:
-            text, in_llama_cpp = gguf_files.logprobs(architecture)
+    if architecture := tiny_gguf.ARCHITECTURES.get(server.name):
+        file = tiny_gguf.at_least(architecture, server.layers * server.stages, scratch)
+        path, model, text, in_llama_cpp = file.path, file.model, file.text, file.in_llama_cpp
     else:
         model = tiny.write(scratch, server.real_config, server.stages, server.layers)
     # Serving gives its process a card for good, and transformers should not see that.
@@ -94,7 +84,7 @@ def rehearse(scratch: Path, server: run.Server) -> run.Findings:
         ),
     ]
     if in_llama_cpp is not None:
-        wanted = torch.from_numpy(in_llama_cpp[: len(text) - 1])
+        wanted = in_llama_cpp[: len(text) - 1]
         error = float(torch.cat([_errors(*pair) for pair in zip(served.of_text, wanted, strict=True)]).max())
         lines.append(f"they differ from llama.cpp's by at most {error:.4f}, over a text of {len(text)} tokens")
         if not error <= LLAMA_CPP_TOLERANCE:
@@ -105,7 +95,8 @@ def rehearse(scratch: Path, server: run.Server) -> run.Findings:
 @contextlib.contextmanager
 def executing(scratch: Path, server: run.Server, model: Path | None = None) -> Iterator[Any]:
     """Yield the engine of `model`, or of that in `scratch`. Every launch is executed. This process keeps its card."""
-    config = server.configure(model or scratch, _SMALL_SERVER)
+    context = _GGUF_CONTEXT if server.name in tiny_gguf.ARCHITECTURES else _CONTEXT
+    config = server.configure(model or scratch, [*_SMALL_SERVER, "--max-model-len", str(context)])
     kernels.install(scratch, Options(count_memory=False, cpu_threads=1))
     tensors.skips_large = False
     tensors.install()

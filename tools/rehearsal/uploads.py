@@ -83,7 +83,7 @@ ALL = {
         head_types={**_experts({"q2_k q3_k": 1}), "nextn.eh_proj": "q8_0"},
         published_bytes=12_574_128_416,
     ),
-    # ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF:IQ3_XXS
+    # ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF:IQ3_XXS, and the draft head that Unsloth keeps in a file apart
     "flash-next-gguf": Upload(
         config=models.FLASH_NEXT,
         types={
@@ -105,7 +105,13 @@ ALL = {
             "token_embd": "iq3_s",
             "output": "q5_k",
         },
-        published_bytes=47_039_860_096 + 28_800_138_432,
+        head_types={
+            **_experts({"q8_0 q8_0": 1}),
+            **_all(f"{_ATTENTION} {_SHARED_EXPERT} {_HYPER_CONNECTIONS}", "q8_0"),
+            **_all("nextn.eh_proj nextn.hc_head_down nextn.hc_head_up", "q8_0"),
+            **_all("ffn_gate_inp ffn_gate_inp_shexp", "f32"),
+        },
+        published_bytes=47_039_860_096 + 28_800_138_432 + 2_786_568_256,
     ),
     # unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-Q4_K_M
     "qwen3.6-35b-q4_k_m": Upload(
@@ -218,7 +224,8 @@ def _metadata(text: Config, has_head: bool) -> dict[str, Any]:
             "ssm.inner_size": text["linear_num_value_heads"] * text["linear_value_head_dim"],
         }
     if "hc_count" in text:
-        ratios = [text["indexer_compress_ratio"] * (kind == "full_attention") for kind in text["layer_types"]]
+        kinds = text["layer_types"] + ["full_attention"] * has_head
+        ratios = [text["indexer_compress_ratio"] * (kind == "full_attention") for kind in kinds]
         keys |= {
             "hyper_connection.count": text["hc_count"],
             "hyper_connection.low_rank": text["hc_lowrank"],
@@ -248,15 +255,13 @@ def _tensors(text: Config, upload: Upload) -> Iterator[tuple[str, tuple[int, ...
             suffix = "" if name in ("ssm_a", "ssm_dt.bias") else ".weight"
             yield prefix + name + suffix, shape, turns[layer % len(turns)]
 
-    layers, hidden = text["num_hidden_layers"], text["hidden_size"]
+    layers = text["num_hidden_layers"]
     yield from named("", _outside_layers(text), upload.types, 0)
     for layer, kind in enumerate(text.get("layer_types", ["full_attention"] * layers)):
         ngrams = _ngram_layer(text) if layer + 1 in text.get("ple_layer_ids", ()) else {}
         yield from named(f"blk.{layer}.", _layer(text, kind) | ngrams, upload.types, layer)
     if upload.head_types is not None:
-        norms = dict.fromkeys(("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"), (hidden,))
-        head = {**_layer(text, "full_attention"), **norms, "nextn.eh_proj": (hidden, 2 * hidden)}
-        yield from named(f"blk.{layers}.", head, {**upload.types, **upload.head_types}, 0)
+        yield from named(f"blk.{layers}.", _draft_head(text), {**upload.types, **upload.head_types}, 0)
 
 
 def _outside_layers(text: Config) -> Shapes:
@@ -266,6 +271,17 @@ def _outside_layers(text: Config) -> Shapes:
     multiple = text["make_ngram_vocab_size_divisible_by"]
     table = math.ceil(sum(_NGRAM_HEAD_ROWS) / multiple) * multiple, text["ple_embed_dim"] // len(_NGRAM_HEAD_ROWS)
     return shapes | _hyper_connection(text, "output_hc") | {"per_layer_token_embd": table}
+
+
+def _draft_head(text: Config) -> Shapes:
+    hidden, streams = text["hidden_size"], text.get("hc_count")
+    return {
+        **_layer(text, "full_attention"),
+        "nextn.enorm": (hidden,),
+        "nextn.hnorm": (hidden * (streams or 1),),
+        "nextn.eh_proj": (hidden, 2 * hidden),
+        **(_hyper_connection(text, "nextn.hc_head") if streams else {"nextn.shared_head_norm": (hidden,)}),
+    }
 
 
 def _layer(text: Config, kind: str) -> Shapes:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...cards import Target
 from ...core.checks import TORCH_TYPES, check_tensor
-from ...core.execute import execute
+from ...core.execute import Bindings, execute
 from ...core.family import Result
 from ...core.plan import Launch, Plan, element, named
 from ...reference.blocks import dequantize_blocks, random_blocks
@@ -72,7 +72,13 @@ def look_up_rows(table: BlockTable, data: Tensor, ids: Tensor, first: int = 0) -
     check_tensor("ids", ids, [torch.int64], list(ids.shape), ids.device)
     y = torch.empty((*ids.shape, table.width), dtype=TORCH_TYPES[table.dtype], device=ids.device)
     if ids.numel():
-        bindings = {"table": data.contiguous(), "ids": ids.contiguous(), "y": y, "first": first, "rows": len(data)}
+        bindings: Bindings = {
+            "table": data.contiguous(),
+            "ids": ids.contiguous(),
+            "y": y,
+            "first": first,
+            "rows": len(data),
+        }
         execute(_plan(table, ids.numel()), ids.device, bindings)
     return y
 
