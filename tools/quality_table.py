@@ -1,8 +1,9 @@
 """Measure the table of docs/results/quality.md on the emulator: the demo's model in each format, against 16 bits.
 
-    python -m tools.quality_table FOLDER [--only ARM]...
+    python -m tools.quality_table FOLDER [--only ARM]... [--llama-cpp FOLDER]
 
-FOLDER gets the checkpoints (6 GB), the logits and quality.json. A second run does only what is missing.
+FOLDER gets the checkpoints (15 GB), the logits and quality.json. A second run does only what is missing. The GGUF
+files need llama.cpp's programs.
 """
 
 import os
@@ -14,10 +15,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tools.llama_cpp import demo, programs
 from vllm_rdna_moe.serve import demo_model
 
 # compressed-tensors' own presets. Each rounds to the nearest value, with no calibration.
 PRESETS = {"int8": "W8A16", "fp8": "FP8_BLOCK", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16"}
+# llama-quantize's own mixes, with no importance matrix.
+MIXES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K")
 SETTINGS = {"fp32": "fp32", "cas": "cas", "w4a8": "w4a8", "dense": "fp32 VLLM_RDNA_MOE_DENSE=int8"}
 ORIGINAL = f"stock SERVE_MODEL={demo_model.SOURCE} SERVE_WORKER_CLS=tools.worker_for_16_bits.Worker"
 
@@ -49,14 +53,20 @@ def write(preset: str, folder: Path) -> None:
 
 def main(
     folder: Path,
-    only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join([*SETTINGS, *PRESETS])}.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join([*SETTINGS, *PRESETS, *MIXES])}.")] = None,
     tokens: int = 512,
+    llama_cpp: programs.Folder = None,
 ) -> None:
     arms = SETTINGS | {name: f"fp32 SERVE_MODEL=./{name}" for name in PRESETS}
+    arms |= {mix: f"fp32 SERVE_MODEL=./{demo.file_name(mix)}" for mix in MIXES}
     if unknown := set(only or ()) - set(arms):
         raise typer.BadParameter(f"{', '.join(unknown)} is not one of {', '.join(arms)}", param_hint="--only")
     chosen = [name for name in arms if not only or name in only]
     folder.mkdir(parents=True, exist_ok=True)
+    for mix in (name for name in chosen if name in MIXES):
+        if not (folder / demo.file_name(mix)).exists():
+            print(f"Writing {mix}", flush=True)
+            demo.provide(programs.LlamaCpp(llama_cpp), folder, mix)
     for name in chosen:
         if name in PRESETS and not (folder / name / "config.json").exists():
             print(f"Writing {name}", flush=True)

@@ -26,7 +26,8 @@ def convert(path: Path, name: str, config: Config, state: Mapping[str, Tensor], 
             writer.add_tensor(stored, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
             writer.add_tensor(stored, tensor.float().contiguous().numpy())
-    finish(writer, gguf.LlamaFileType.ALL_F32)
+    in_bf16 = state["lm_head.weight"].dtype == torch.bfloat16
+    finish(writer, gguf.LlamaFileType.MOSTLY_BF16 if in_bf16 else gguf.LlamaFileType.ALL_F32)
 
 
 def describe(
