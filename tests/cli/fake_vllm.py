@@ -81,7 +81,8 @@ def serve():
 
 def bench():
     options = dict(word.split("=", 1) for word in sys.argv if "=" in word)
-    record("bench", os.getpid(), seed=int(options["--seed"]), options=options)
+    has_tokenizer = Path(options["--tokenizer"], "tokenizer.json").exists()
+    record("bench", os.getpid(), seed=int(options["--seed"]), options=options, has_tokenizer=has_tokenizer)
     number = str(len(entries("bench")))
     if os.environ.get("FAKE_SERVER_DIES_IN_CELL") == number:
         os.kill(entries("server")[-1]["pid"], signal.SIGKILL)

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -63,7 +62,7 @@ def test_a_local_files_draft_head_is_downloaded_only_for_drafts(shell, hub):
 @pytest.mark.parametrize(
     ("command", "variables", "message"),
     [
-        ("serve --port=0 cut.gguf", {}, "cut.gguf: it is cut short"),
+        ("serve --port=0 cut.gguf", {}, "rdna-moe: cut.gguf: it is cut short"),
         ("serve --port=0 mine.env", {"VLLM_RDNA_MOE": "0"}, "cut.gguf cannot be served, since a GGUF file runs only"),
         (f"serve --port=0 {FILE} --spec-model cut.gguf", {}, "again. --no-drafts serves the model without a draft"),
         ("profile cut.gguf", {"VLLM_RDNA_MOE_KERNELS": "experts"}, "VLLM_RDNA_MOE_KERNELS leaves out linear"),
@@ -87,8 +86,7 @@ def test_ab_skips_stock_and_saves_no_path_of_our_cache(shell):
     assert [(each["arm"], each["argv"][1]) for each in shell.started("server")] == [
         *(("fp32", "Tiny-Q4_K_M.gguf"), ("cas", "Tiny-Q4_K_M.gguf"))
     ]
-    tokenizer = Path(shell.started("bench")[0]["options"]["--tokenizer"])
-    assert tokenizer.is_relative_to(cache) and (tokenizer / "tokenizer.json").exists()
+    assert [each["has_tokenizer"] for each in shell.started("bench")] == [True, True]
     saved = [path for path in (shell.folder / "ab-tiny-q4_k_m").rglob("*") if path.suffix in (".json", ".md")]
     assert len(saved) == 4 and not any(cache in path.read_text() for path in saved)
 

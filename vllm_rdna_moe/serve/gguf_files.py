@@ -59,21 +59,21 @@ def read(launch: Launch) -> File:
     """Judge a model by its header, wherever it is, or raise UserError. It fetches no weights."""
     from ..checkpoints import gguf
 
-    with _for_the_user():
+    with _for_the_user(launch):
         folder = _folder(launch, draft=None)
     if draft := _draft_of(launch):
-        with _for_the_user(advice=f" {flags.NO_DRAFTS} serves the model without a draft head."):
+        with _for_the_user(launch, advice=f" {flags.NO_DRAFTS} serves the model without a draft head."):
             folder = _folder(launch, draft)
     config = _config(folder)
     stored = config["quantization_config"]
-    with _for_the_user():
+    with _for_the_user(launch):
         missing = gguf.missing_bytes(stored, _token(launch))
     head = stored.get("draft", {})
     return File(
         folder=str(folder),
         model_type=config["model_type"],
         parts=len(stored["parts"]),
-        draft_head=head.get("name"),
+        draft_head=_as_given(head["name"], launch) if head else None,
         size_bytes=sum(part["size"] for part in (*stored["parts"], *head.get("parts", ()))),
         missing_bytes=missing,
     )
@@ -81,9 +81,9 @@ def read(launch: Launch) -> File:
 
 def draft_head_beside(launch: Launch) -> str | None:
     """Return the file that drafts would take their head from. Raise UserError if there are only unusable ones."""
-    with _for_the_user():
+    with _for_the_user(launch):
         name: str | None = _config(_folder(launch, Draft()))["quantization_config"].get("draft", {}).get("name")
-    return name
+    return name and _as_given(name, launch)
 
 
 def download(launch: Launch) -> None:
@@ -103,7 +103,7 @@ def _download(launch: Launch) -> None:
         return
     head = f" with the draft head {file.draft_head}" if file.draft_head else ""
     note(f"Downloading {launch.model}{head} ({_size(file.missing_bytes)}) ...")
-    with _for_the_user(), progress() as bar:
+    with _for_the_user(launch), progress() as bar:
         task = bar.add_task("downloading, in MB", total=file.missing_bytes / _MEGABYTE)
         stored = _config(Path(file.folder))["quantization_config"]
         gguf.download(stored, _token(launch), on_bytes=lambda count: bar.advance(task, count / _MEGABYTE))
@@ -135,13 +135,20 @@ def _token(launch: Launch) -> str | None:
 
 
 @contextmanager
-def _for_the_user(advice: str = "") -> Iterator[None]:
+def _for_the_user(launch: Launch, advice: str = "") -> Iterator[None]:
     from ..checkpoints.gguf import GgufError
 
     try:
         yield
     except GgufError as error:
-        raise UserError(str(error).removeprefix(logs.OURS) + advice) from None
+        where, colon, what = str(error).removeprefix(logs.OURS).partition(": ")
+        raise UserError(_as_given(where, launch) + colon + what + advice) from None
+
+
+def _as_given(name: str, launch: Launch) -> str:
+    """Reports get shared, so the files of a model that was named by a relative path are named so too."""
+    is_relative = not os.path.isabs(launch.model) and not on_the_hub(launch.model)
+    return os.path.relpath(name) if is_relative and os.path.isabs(name) else name
 
 
 def _size(count: int) -> str:

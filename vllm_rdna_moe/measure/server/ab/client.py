@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,6 @@ def bench(server: Endpoint, arm: Arm, launch: Launch, load: Load, seed: int, raw
     options = {
         "--base-url": server.url,
         "--model": model["id"],
-        "--tokenizer": launch.option("--tokenizer") or _tokenizer(launch, root=None if arm.url else model["root"]),
         "--dataset-name": "random",
         "--random-prefix-len": load.prefix_tokens,
         "--random-input-len": load.input_tokens,
@@ -95,7 +95,10 @@ def bench(server: Endpoint, arm: Arm, launch: Launch, load: Load, seed: int, raw
         command.append("--trust-remote-code")
     log = store.free_name(raw.with_suffix(".log"))
     with tempfile.TemporaryDirectory() as scratch:  # The result quotes the tokenizer's address, and any error in full.
-        with child([*command, f"--result-dir={scratch}"], server.environment, log) as client:
+        tokenizer = _tokenizer(launch, root=None if arm.url else model["root"], scratch=Path(scratch))
+        with child(
+            [*command, f"--tokenizer={tokenizer}", f"--result-dir={scratch}"], server.environment, log
+        ) as client:
             while client.returncode is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     client.wait(0.5)
@@ -103,15 +106,18 @@ def bench(server: Endpoint, arm: Arm, launch: Launch, load: Load, seed: int, raw
         if client.returncode or not Path(scratch, raw.name).exists():
             raise ServerError(f"vllm bench serve failed: {failure_in(log)}")
         result = redaction.document(json.loads(Path(scratch, raw.name).read_bytes()))
-    if is_gguf(launch.model) and not launch.option("--tokenizer"):  # Its folder is in the user's home.
-        result["tokenizer_id"] = redaction.address(launch.model)
     raw.write_text(json.dumps(result))
     return metrics(result, load, exact=not arm.url)
 
 
-def _tokenizer(launch: Launch, root: str | None) -> str:
+def _tokenizer(launch: Launch, root: str | None, scratch: Path) -> str:
     """`root` is where a server of ours says that its model is."""
-    return gguf_files.tokenizer_folder(launch) if is_gguf(launch.model) else root or demo_model.provide(launch.model)
+    name = launch.option("--tokenizer")
+    if not is_gguf(name or launch.model):
+        return name or root or demo_model.provide(launch.model)
+    link = scratch / "tokenizer"  # The folder is in the user's home, which the result and the log would name.
+    link.symlink_to(gguf_files.tokenizer_folder(replace(launch, model=name or launch.model)))
+    return str(link)
 
 
 def metrics(result: Mapping[str, Any], load: Load, exact: bool = True) -> Metrics:
