@@ -39,7 +39,7 @@ def rehearse(
     model = server.write_without_weights(scratch.with_name(server.name), server.real_config)
     subject: Recipe | str = str(model)
     if server.name in models.OF_RECIPE:
-        subject = recipe.load(server.name).with_values({recipe.MODEL: str(model)})
+        subject = run.offline_recipe(server.name).with_values({recipe.MODEL: str(model)})
     variables = fitting.as_recipe(subject).launch({}).variables
     fitted = machine.isolated(_fit, subject, server.flags, cards, variables=variables)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -82,8 +83,17 @@ class Server:
     def _launch(self, flags: list[str]) -> tuple[dict[str, str], list[str]]:
         if not self.fitted and self.name not in models.OF_RECIPE:
             return ARMS[self.arm], flags
-        launch = (self.fitted or recipe.load(self.name)).launch({}, flags, ARMS[self.arm])
+        launch = (self.fitted or offline_recipe(self.name)).launch({}, flags, ARMS[self.arm])
         return dict(launch.variables), list(launch.arguments)
+
+
+def offline_recipe(name: str) -> recipe.Recipe:
+    """Load a recipe without the draft file that it may name on the hub. A rehearsal's own file holds that head."""
+    loaded = recipe.load(name)
+    if "model" not in (speculation := loaded.launch({}).speculation):
+        return loaded
+    own_head = {key: value for key, value in speculation.items() if key != "model"}
+    return loaded.with_values({recipe.variable_name("--speculative-config"): json.dumps(own_head)})
 
 
 def prepare(scratch: Path, built_for_gfx1030: bool) -> None:

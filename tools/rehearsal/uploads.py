@@ -83,7 +83,7 @@ ALL = {
         head_types={**_experts({"q2_k q3_k": 1}), "nextn.eh_proj": "q8_0"},
         published_bytes=12_574_128_416,
     ),
-    # ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF:IQ3_XXS, and the draft head that Unsloth keeps in a file apart
+    # ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF:IQ3_XXS, with the head in Unsloth's Q4_K_M draft file
     "flash-next-gguf": Upload(
         config=models.FLASH_NEXT,
         types={
@@ -106,12 +106,14 @@ ALL = {
             "output": "q5_k",
         },
         head_types={
-            **_experts({"q8_0 q8_0": 1}),
-            **_all(f"{_ATTENTION} {_SHARED_EXPERT} {_HYPER_CONNECTIONS}", "q8_0"),
-            **_all("nextn.eh_proj nextn.hc_head_down nextn.hc_head_up", "q8_0"),
+            **_experts({"q4_k q8_0": 1}),
+            **_all(f"{_ATTENTION} {_SHARED_EXPERT} {_HYPER_CONNECTIONS} nextn.eh_proj nextn.hc_head_down", "q4_k"),
+            **_all("hc_attn_up hc_ffn_up nextn.hc_head_up", "q5_0"),
+            "attn_v": "q6_k",
+            "ffn_down_shexp": "q8_0",
             **_all("ffn_gate_inp ffn_gate_inp_shexp", "f32"),
         },
-        published_bytes=47_039_860_096 + 28_800_138_432 + 2_786_568_256,
+        published_bytes=47_039_860_096 + 28_800_138_432 + 1_907_151_936,
     ),
     # unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-Q4_K_M
     "qwen3.6-35b-q4_k_m": Upload(

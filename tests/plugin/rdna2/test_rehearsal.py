@@ -8,11 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import forking
-from tools.rehearsal import execute, models, torch_ops
+from tests.checkpoints.gguf_writing import read_header
+from tools.rehearsal import execute, models, torch_ops, uploads
 from vllm_rdna_moe import settings
+from vllm_rdna_moe.checkpoints.gguf.architectures import describe
 from vllm_rdna_moe.serve import recipe
 
 HYBRID = "qwen3.6-35b"
+DRAFTS = "--spec-method mtp --spec-tokens 2"
+IN_ITS_FILE = "--engram-config.disk_offload true"
 
 
 def run_module(*arguments):
@@ -63,6 +67,14 @@ class StraysFurther(Exception):
     pass
 
 
+def require_no_fault_but_straying(status, printed, at_worst):
+    errors = re.findall(r"FAULT: logprobs after .* are wrong by (\S+),", printed)
+    assert len(errors) == printed.count("FAULT") and all(float(error) < at_worst for error in errors), printed
+    assert errors or status == 0, printed
+    if errors:
+        raise StraysFurther(printed)
+
+
 @pytest.mark.slow
 @pytest.mark.server
 @pytest.mark.xfail(
@@ -72,12 +84,62 @@ class StraysFurther(Exception):
     "and rotation round every product to bf16. With kernels that round once, or on one card, it passes.",
 )
 def test_gpt_oss_on_four_cards_answers_rightly():
-    status, printed = rehearse("--execute", "gpt-oss-120b")
-    errors = re.findall(r"FAULT: logprobs after .* are wrong by (\S+),", printed)
-    assert len(errors) == printed.count("FAULT") and all(float(error) < 0.025 for error in errors), printed
-    assert errors or status == 0, printed
-    if errors:
-        raise StraysFurther(printed)
+    require_no_fault_but_straying(*rehearse("--execute", "gpt-oss-120b"), at_worst=0.025)
+
+
+@pytest.mark.server
+def test_flash_next_answers_rightly_from_a_gguf_file():
+    status, printed = rehearse("--execute", "qwen4exp.gguf")
+    assert status == 0, printed
+    assert "5 x q2_k and iq4_nl, 4 streams" in printed and "block_rows" in printed and "is unpacked" not in printed
+
+
+@pytest.mark.slow
+@pytest.mark.server
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *((f"{name}.gguf", "") for name in ("qwen3moe", "qwen35moe", "glm4moe", "deepseek2")),
+        *((f"{name}.gguf", "--dtype float16") for name in ("granitemoe", "gpt-oss", "gemma4")),
+        *((name, DRAFTS) for name in ("qwen3.6-35b-gguf", "glm4moe.gguf", "qwen4exp.gguf")),
+        ("flash-next-gguf", f"--no-drafts {IN_ITS_FILE}"),
+    ],
+)
+def test_every_other_gguf_file_answers_rightly(name, flags):
+    status, printed = rehearse("--execute", name, f"--flags={flags}")
+    assert status == 0, printed
+    assert ("from llama.cpp's by" in printed) == (name not in ("qwen4exp.gguf", "flash-next-gguf"))
+    assert ("stays in its files" in printed) == (IN_ITS_FILE in flags)
+
+
+def rounds_further(name, at_worst, figures):
+    reason = f"{figures} in bf16. It comes of rounding activations to bf16: in fp16 the same file is within 0.005."
+    return pytest.param(name, at_worst, marks=pytest.mark.xfail(strict=True, raises=StraysFurther, reason=reason))
+
+
+@pytest.mark.slow
+@pytest.mark.server
+@pytest.mark.parametrize(
+    ("name", "at_worst"),
+    [
+        rounds_further("granitemoe.gguf", 0.045, "0.0411 where transformers strays 0.0375"),
+        rounds_further("gpt-oss.gguf", 0.029, "0.0258 where transformers strays 0.0239"),
+        rounds_further("gemma4.gguf", 0.046, "0.0415 where transformers strays 0.0356"),
+    ],
+)
+def test_three_more_gguf_files_answer_rightly_in_their_published_dtype(name, at_worst):
+    require_no_fault_but_straying(*rehearse("--execute", name), at_worst)
+
+
+@pytest.mark.parametrize("name", uploads.ALL)
+def test_an_uploads_header_is_understood_and_has_the_published_size(tmp_path, name):
+    path, upload = uploads.write(tmp_path / "model.gguf", name), uploads.ALL[name]
+    config, real = (
+        describe(read_header(path)).config,
+        upload.config.get("text_config", upload.config),
+    )
+    assert path.stat().st_size == pytest.approx(upload.published_bytes, rel=0.002)
+    assert all(config[key] == real[key] for key in ("num_hidden_layers", "num_experts", "vocab_size"))
 
 
 def strays(reason):
@@ -94,6 +156,7 @@ def strays(reason):
         ("qwen3.5-122b", "v620", 0),
         ("flash-next", "v620", 0),
         ("flash-next-mtp2", "2xv620", 0),
+        ("flash-next-gguf", "v620", 0),
         pytest.param("gpt-oss-20b", "rx6800", 0.085, marks=strays("0.0787 where transformers strays 0.0758 in bf16")),
         pytest.param("gpt-oss-120b", "v620", 0.028, marks=strays("0.0252 where transformers strays 0.0246 in bf16")),
     ],
@@ -101,12 +164,8 @@ def strays(reason):
 def test_a_launch_that_was_fitted_with_the_expert_cache_answers_rightly(name, cards, at_worst):
     status, printed = rehearse("--execute", "--fit", cards, name)
     assert "cache_fetch, cache_stream" in printed, printed
-    assert ("stays in its files" in printed) == name.startswith("flash-next")
-    errors = re.findall(r"FAULT: logprobs after .* are wrong by (\S+),", printed)
-    assert len(errors) == printed.count("FAULT") and all(float(error) < at_worst for error in errors), printed
-    assert errors or status == 0, printed
-    if errors:
-        raise StraysFurther(printed)
+    assert ("stays in its files" in printed) == (name in ("flash-next", "flash-next-mtp2"))
+    require_no_fault_but_straying(status, printed, at_worst)
 
 
 @pytest.mark.slow
@@ -118,7 +177,7 @@ def test_a_wrong_repair_gives_wrong_answers(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.server
-@pytest.mark.parametrize("name", ["flash-next", "flash-next-mtp2"])
+@pytest.mark.parametrize("name", ["flash-next", "flash-next-mtp2", "flash-next-gguf"])
 def test_flash_next_compiles_nothing_inside_a_request(name):
     status, printed = rehearse(name, "--arm", "ours")
     assert status == 0 and "compiled inside a request: nothing" in printed and "sparse_indexer" in printed, printed
