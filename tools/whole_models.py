@@ -21,6 +21,7 @@ from typing import Annotated, Any
 import psutil
 import typer
 
+from tools.rehearsal import uploads
 from tools.rehearsal.models import FLASH_NEXT
 from vllm_rdna_moe.measure import plot as plots
 from vllm_rdna_moe.measure import store
@@ -73,7 +74,7 @@ _ONE_OF_FOUR_CARDS = {
 _AMD_MODEL_CODE = {each: f"vllm.models.qwen4_exp.amd.model:{each}" for each in FLASH_NEXT["architectures"]}
 MODELS = {
     "qwen3-30b": Model(
-        "Qwen3-30B-A3B, int4",
+        "Qwen3-30B-A3B",
         {
             "architectures": ["Qwen3MoeForCausalLM"],
             "model_type": "qwen3_moe",
@@ -89,11 +90,11 @@ MODELS = {
             "quantization_config": _int4_but("lm_head", "re:.*mlp.gate$"),
         },
         {"SERVE_KV_CACHE_MEMORY_BYTES": str(1700 << 20)},
-        gibibytes=19.5,
-        arms=("stock", "plugin", "marlin"),
+        gibibytes=20.5,
+        arms=("stock", "plugin", "gguf", "marlin"),
     ),
     "qwen3.6-35b": Model(
-        "Qwen3.6-35B-A3B, int4 experts",
+        "Qwen3.6-35B-A3B",
         {
             "architectures": ["Qwen3_5MoeForConditionalGeneration"],
             "model_type": "qwen3_5_moe",
@@ -123,10 +124,10 @@ MODELS = {
             "SERVE_GDN_PREFILL_BACKEND": "triton",
         },
         gibibytes=24,
-        arms=("stock", "plugin", "int8", "drafts"),
+        arms=("stock", "plugin", "int8", "gguf", "drafts"),
     ),
     "flash-next-quarter": Model(
-        "A quarter of Flash-Next, int4 experts",
+        "A quarter of Flash-Next",
         FLASH_NEXT | {"text_config": FLASH_NEXT["text_config"] | _ONE_OF_FOUR_CARDS},
         {
             "SERVE_DTYPE": "bfloat16",
@@ -163,9 +164,10 @@ _DRAFTS = {
 }
 _DRAFTS_GIBIBYTES = 5  # The further cache, and the draft while it loads.
 ARMS = {
-    "stock": ("stock vLLM", _STOCK | _V620 | {"SERVE_MOE_BACKEND": "triton"}),
-    "plugin": ("this plugin", _PLUGIN),
+    "stock": ("stock vLLM, int4", _STOCK | _V620 | {"SERVE_MOE_BACKEND": "triton"}),
+    "plugin": ("this plugin, int4", _PLUGIN),
     "int8": ("this plugin, int8 dense layers", _PLUGIN | {"VLLM_RDNA_MOE_DENSE": "int8"}),
+    "gguf": ("this plugin, a Q4_K_M GGUF file", _PLUGIN),
     "cache": ("this plugin, half of the experts cached", _PLUGIN | {"VLLM_RDNA_MOE_EXPERT_CACHE": "50%"}),
     "drafts": ("this plugin, a step with two drafts\n(up to three tokens)", _PLUGIN | _DRAFTS),
     "marlin": ("stock with Marlin and Machete\n(NVIDIA only)", _STOCK | {"SERVE_MOE_BACKEND": "marlin"}),
@@ -180,7 +182,8 @@ def launch_of(name: str, scratch: Path, arguments: Sequence[str] = ()) -> Launch
     model, arm = name.split("/")
     (folder := scratch / model).mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(MODELS[model].config))
-    values = {"SERVE_MODEL": str(folder), **_SHARED, **MODELS[model].values, **ARMS[arm][1]}
+    path = uploads.write(scratch / f"{model}.gguf", f"{model}-q4_k_m") if arm == "gguf" else folder
+    values = {"SERVE_MODEL": str(path), **_SHARED, **MODELS[model].values, **ARMS[arm][1]}
     return probing.launch(Recipe(name, values), arguments)
 
 
