@@ -9,8 +9,11 @@ import pytest
 import torch
 
 from vllm_rdna_moe import fused_experts, pack_experts
+from vllm_rdna_moe.families.moe.packing import pack_stacks
 from vllm_rdna_moe.reference import synthetic
 from vllm_rdna_moe.runtime import emulation
+from vllm_rdna_moe.weights.activation import activation
+from vllm_rdna_moe.weights.formats import BLOCK_FORMATS
 from vllm_rdna_moe.weights.shapes import PRESETS
 
 pytest.importorskip("ziglang")
@@ -90,3 +93,39 @@ def test_the_goal_for_prefill_under_zero_points():
     assert share >= goal * 31 / 32, "it misses its goal by more than exact weights cost"
     if share < goal:
         raise MissesGoal(f"{share:.3f}")
+
+
+def block_counts(format, top_k, ids):
+    """The same for Qwen3-30B's experts in one of GGUF's types."""
+    preset, experts = PRESETS["qwen3-30b"], int(ids.max()) + 1
+    gate = synthetic.blocks(format, (1, preset.intermediate, preset.hidden))
+    down = synthetic.blocks(format, (1, preset.hidden, preset.intermediate))
+    packed = pack_stacks(gate, gate, down, activation("silu"), "cpu").map(lambda rows: rows.repeat(experts, 1))
+    x, ids = synthetic.activations(len(ids) // top_k, preset.hidden), ids.view(-1, top_k).int()
+    with emulation() as launches:
+        fused_experts(x, packed, torch.ones(ids.shape), ids, fp32_accum=True)
+    routed, stored = ids.numel() * 3 * preset.hidden * preset.intermediate, experts * 3 * gate.data.nbytes
+    return launches, lane_instructions(launches) / routed, weight_bytes(launches) / stored
+
+
+def types_of_gguf(*quick):
+    slow = pytest.mark.slow
+    return pytest.mark.parametrize("format", [pytest.param(n, marks=() if n in quick else slow) for n in BLOCK_FORMATS])
+
+
+@types_of_gguf("q4_k", "iq2_xs")
+def test_decode_in_the_types_of_gguf(format):
+    launches, valu, reads = block_counts(format, 8, torch.arange(8))
+    assert len(launches) == 2 and valu <= (4.5 if BLOCK_FORMATS[format].sign_bits else 3.5) and reads <= 1.05
+    for launch in launches:  # A wave has one segment. After any codebook, its loads must all be on their way together.
+        code = "\n".join(line.text for line in launch.counts.lines)
+        code = code.partition("s_barrier")[2] if BLOCK_FORMATS[format].codebook else code
+        assert "vmcnt" not in code[code.index("global_load_dwordx4") : code.rindex("global_load_dwordx4")]
+
+
+@types_of_gguf("q2_k")
+def test_prefill_in_the_types_of_gguf(format):
+    rows = torch.tensor([114, 124, 131, 141])  # What an expert gets at 2,048 tokens, with tiles as often part-filled.
+    _, valu, _ = block_counts(format, 1, torch.arange(4).repeat_interleave(rows))
+    print(f"\n{format}: dot share {0.5 / valu:.3f}")
+    assert 0.5 / valu >= 0.75

@@ -79,7 +79,8 @@ struct Gemm {
         UNROLL for (int band = 0; band < Tile::BANDS; ++band)
             UNROLL for (int i = 0; i < LANE_ROWS; ++i) {
                 const u32 row = band * Tile::BAND + Product::row(i);
-                x_sums[band][i] = Product::COLUMN_LANES < WAVE ? staged[row] : load<float, 4>(staged + row / 4 * 4)[row % 4];
+                if constexpr (Product::COLUMN_LANES < WAVE) x_sums[band][i] = staged[row];
+                else x_sums[band][i] = load<float, 4>(staged + row / 4 * 4)[row % 4];
             }
         UNROLL for (int c = 0; c < 4; ++c) minimums[c] = weights.terms(k, c).minimum * weights.terms(k, c).inverse;
         settle(minimums);

@@ -72,7 +72,8 @@ struct WeightChunk<Matrix, Tile> {
 
     // A run's registers are free after its last k_step.
     DEVICE void request(u32 chunk_k, int k_step) {
-        if ((k_step + 1) % RUN_K_STEPS == 0) runs[k_step / RUN_K_STEPS] = columns.run(chunk_k, k_step / RUN_K_STEPS * RUN_K);
+        const int run = k_step / RUN_K_STEPS;
+        if ((k_step + 1) % RUN_K_STEPS == 0) runs[run] = columns.run(chunk_k, run * RUN_K);
     }
 
     DEVICE void begin_group(int) {}

@@ -3,10 +3,10 @@
 //
 //   unpack(run, octet, pairs)  an octet as 4 pairs of fp16 in the order of k, each zero or a normal number
 //   terms(run, line)           what makes the weights of that line of 16 k: weight = unpacked * scale + minimum
-//   SCALE_SPAN, MINIMUM_SPAN   the k that share each term. A scale's is at most its block, and without minimums it is 0
+//   SCALE_SPAN, MINIMUM_SPAN   the k that share each term. Without minimums, theirs is 0
 //
-// Neither rounds a weight. Where a sub-scale times a value is exact in fp16, `unpack` applies it, and so leaves only one
-// scale for a whole block. Indices into a run must be known when compiling.
+// Neither rounds a weight. Where a sub-scale times a value is exact in fp16, `unpack` applies it, and so leaves only
+// one scale for a whole block. Indices into a run must be known when compiling.
 #pragma once
 
 #include "weights/minifloats.h"
@@ -93,16 +93,17 @@ struct IntegerBlocks : BlockFields<TYPE> {
         return {run.word[pair / EACH] >> shift & MASK << place, place};
     }
 
-    // The groups' integers are two bytes: a sub-scale and a minimum, or two sub-scales, or two nibbles of each. Both of
-    // these give a pair of fp16, so that two groups cost no more than one. A byte on top of 1024 fills its last place.
+    // The groups' integers are two bytes: a sub-scale and a minimum, or two sub-scales, or two nibbles of each. They
+    // are unpacked as a pair of fp16, for both groups at once. A byte on top of 1024 fills its last place exactly.
     static DEVICE u32 sub_scales(const StoredRun& run) {
         constexpr u32 MASK = TYPE.sub_bits == 4 ? 0xff0fff0f : ~0u, REST = fp16_pair_of(TYPE.sub_base - 1024);
         return add_fp16(pick_bytes<0x4140>(run.word[BITS], 0x64) & MASK, REST);
     }
-    static DEVICE u32 minimums(const StoredRun& run) {
+    static DEVICE float minimum_integer(const StoredRun& run, int line) {
         constexpr u32 SIXTEENTH = fp16_pair_of(1, -4), REST = fp16_pair_of(-64);
-        if constexpr (TYPE.sub_bits == 8) return sub_scales(run);
-        else return multiply_add_fp16(pick_bytes<0x4140>(run.word[BITS], 0x64) & 0xfff0fff0, SIXTEENTH, REST);
+        const u32 based = pick_bytes<0x4140>(run.word[BITS], 0x64) & 0xfff0fff0;
+        if constexpr (TYPE.sub_bits == 8) return float(run.word[BITS] >> 8 & 255);
+        else return from_fp16(multiply_add_fp16(based, SIXTEENTH, REST), line);
     }
 
     static DEVICE float scale(const StoredRun& run, int line) {
@@ -114,7 +115,7 @@ struct IntegerBlocks : BlockFields<TYPE> {
     // The weight of code 0.
     static DEVICE float least(const StoredRun& run, int line) {
         if constexpr (!TYPE.sub_bits) return Fields::block_float(run, 1);
-        else return mixed_product(-from_fp16(minimums(run), TYPE.group == LINE ? line : 1), Fields::block_float(run, 1));
+        else return mixed_product(-Fields::block_float(run, 1), minimum_integer(run, line));
     }
 
     // Nearly all of a minimum comes out before any product, as a zero point: the nearest whole number of the block's
@@ -140,8 +141,8 @@ struct IntegerBlocks : BlockFields<TYPE> {
         };
         constexpr u32 OF_ZERO = TYPE.zero ? fp16_pair_of(-TYPE.zero, -14) : 0;
         u32 offsets;
-        if constexpr (TYPE.has_minimum) offsets = repeat_fp16(to_fp16_exact(offset(run, 0), offset(run, 1)), Fields::group_of(octet / 2));
-        else offsets = times_sub_scale(OF_ZERO);
+        if constexpr (!TYPE.has_minimum) offsets = times_sub_scale(OF_ZERO);
+        else offsets = repeat_fp16(to_fp16_exact(offset(run, 0), offset(run, 1)), Fields::group_of(octet / 2));
         UNROLL for (int i = 0; i < 4; ++i) {
             const Masked codes = masked(run, 4 * octet + i);
             const u32 gain = ((15 + 10 - codes.place) << 10) * BOTH_HALVES;

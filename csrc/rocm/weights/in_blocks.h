@@ -1,4 +1,4 @@
-// The Layout of GGUF's types, as weights/block_layout.py packs and draws it. Its even and odd columns may differ in type.
+// The Layout of GGUF's types, as weights/block_layout.py packs and draws it. Even and odd columns may differ in type.
 //
 // A wave's lanes divide the work as in tiled.h, but each takes whole runs of 32 k. So this Layout unpacks, where that
 // one gives codes, and its terms are BlockTerms. A column has no factor.
@@ -90,14 +90,16 @@ struct InBlocks {
         Pair both = {};
         if constexpr (NARROW > 0) read<NARROW>(plane_at(WORDS), index, further, pair, both.word + WORDS);
         if constexpr (WORDS % 2) read<4>(plane_at(WORDS - 1), index, further, pair, both.word + WORDS - 1);
-        if constexpr (WORDS % 4 >= 2) read<8>(plane_at(4 * WIDE_LOADS), index, further, pair, both.word + 4 * WIDE_LOADS);
+        if constexpr (WORDS % 4 >= 2)
+            read<8>(plane_at(4 * WIDE_LOADS), index, further, pair, both.word + 4 * WIDE_LOADS);
         UNROLL for (int i = 0; i < WIDE_LOADS; ++i)
             read<16>(0, index * WIDE_LOADS, further * WIDE_LOADS + i, pair, both.word + 4 * i);
         return both;
     }
     DEVICE Scales scales_at(u32 strip, u32 pair, u32 block, int further) const {
         Scales scales = {};
-        if constexpr (SCALE_BYTES > 0) read<2 * SCALE_BYTES>(SCALES_AT, strip * BLOCKS + block, further, pair, scales.word);
+        if constexpr (SCALE_BYTES > 0)
+            read<2 * SCALE_BYTES>(SCALES_AT, strip * BLOCKS + block, further, pair, scales.word);
         return scales;
     }
 
@@ -145,9 +147,9 @@ struct InBlocks {
                 const u32 k = smaller<u32>(lane_k + run * STRIDE, DEPTH - RUN);
                 UNROLL for (int s = 0; s < COLUMN_SETS; ++s) {
                     const u32 strip = smaller<u32>(first_column / STRIP + s, STRIPS - 1);
+                    const u32 block = (aligned ? lane_k : k) / BLOCK;
                     if (run % SHARING == 0)
-                        scales[run / SHARING][s] =
-                            matrix.scales_at(strip, pair, (aligned ? lane_k : k) / BLOCK, aligned * run * STRIDE / BLOCK);
+                        scales[run / SHARING][s] = matrix.scales_at(strip, pair, block, aligned * run * STRIDE / BLOCK);
                     pairs[run][s] = matrix.pair_at(strip, pair, (inside ? lane_k : k) / RUN, inside * run * K_LANES);
                 }
             }
@@ -175,7 +177,9 @@ struct InBlocks {
         struct Run {
             Scales scales[2];
             Pair pairs[2];
-            DEVICE void unpack(int c, int octet, u32* to) const { pairs[c / 2].unpack(scales[c / 2], c % 2, octet, to); }
+            DEVICE void unpack(int c, int octet, u32* unpacked) const {
+                pairs[c / 2].unpack(scales[c / 2], c % 2, octet, unpacked);
+            }
             DEVICE BlockTerms terms(int c, int line) const { return pairs[c / 2].terms(scales[c / 2], c % 2, line); }
         };
 
