@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.plugin import layers
 from tests.plugin.dense import everything
 from tests.plugin.engine import Refused
-from tests.plugin.models import EXPERTS, GROUP, HIDDEN, Model
+from tests.plugin.models import EXPERTS, GROUP, HIDDEN, INTERMEDIATE, Model
 from tools import make_checkpoint
 from tools.make_checkpoint import Family, Format, encode, quantization_config, random_projection
 from vllm_rdna_moe.checkpoints import Checkpoint, CheckpointError, embedding
@@ -474,3 +474,27 @@ def test_runai_streamer_reads_only_the_files_that_the_index_names(plugin, tmp_pa
     monkeypatch.setattr(runai_streamer_loader, "list_safetensors", lambda path: files)  # Its library is an extra.
     loader = runai_streamer_loader.RunaiModelStreamerLoader(LoadConfig(load_format="runai_streamer"))
     assert loader._prepare_weights(str(tmp_path), None) == files[:1]
+
+
+@server
+def test_experts_that_another_stage_loads_itself_are_not_unused(engines, tmp_path):
+    """Our loader takes gpt-oss's and Granite's before the model sees them."""
+    model, generator = Model.of("gpt_oss", tmp_path), torch.Generator().manual_seed(0)
+    shapes = {
+        "gate_proj": (INTERMEDIATE, HIDDEN),
+        "up_proj": (INTERMEDIATE, HIDDEN),
+        "down_proj": (HIDDEN, INTERMEDIATE),
+    }
+    stored = {
+        f"model.layers.{layer}.mlp.experts.{expert}.{name}": {
+            **encode(random_projection(*shape, GROUP, True, generator), Format.SYMMETRIC),
+            "bias": torch.ones(shape[0]).half(),
+        }
+        for layer in range(2)
+        for expert in range(EXPERTS)
+        for name, shape in shapes.items()
+    }
+    stacks = [name for name in model.tensors if ".experts." in name]
+    folder = model.write(quantization_config(Format.SYMMETRIC, GROUP), stored, without=stacks)
+    for (loaded,) in engines.loads_on_two_ranks([folder], pipeline_parallel_size=2):
+        assert not isinstance(loaded, Refused), loaded

@@ -148,9 +148,17 @@ class Ledger:
         self._seen: dict[str, weakref.ref[Tensor]] = {}
         self._used: set[str] = set()
         self._excused: set[str] = set()
+        self._taken: set[str] = set()
+
+    def receive(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """Note the files' tensors. One that is then never watched was taken by a loader of ours, and so is used."""
+        for name, tensor in weights:
+            self._taken.add(name)
+            yield name, tensor
 
     def watch(self, name: str, tensor: Tensor) -> Tensor:
         """Return the tensor to hand to the model."""
+        self._taken.discard(name)
         is_zero_bias = name.endswith("bias") and not tensor.any()  # GPTQ writers give every projection one.
         is_foreign = type(tensor) is not Tensor  # Another library's class of tensor has to stay as it is.
         if is_zero_bias or is_foreign or not tensor.numel():
@@ -162,7 +170,7 @@ class Ledger:
     def require_all_used(self, role: Role) -> None:
         """Raise `CheckpointError` for a tensor that no rank has used. All ranks must call this together."""
         self._count_what_is_kept()
-        used, excused = on_any_rank(self._used, role), on_any_rank(self._excused, role)
+        used, excused = on_any_rank(self._used | self._taken, role), on_any_rank(self._excused, role)
         running = {_part(name) for name in used}
         # A model may drop whole modules by name, but no tensor of a projection or a norm that runs.
         with_weights = {module for module, _, leaf in (name.rpartition(".") for name in used) if leaf in _WEIGHTS}

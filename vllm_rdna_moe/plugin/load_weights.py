@@ -124,10 +124,12 @@ class CheckedLoad:
         self.is_audited = True
 
     def __call__(self, weights: Weights, *arguments: Any, **keywords: Any) -> Any:
-        mended = families.take_weights(self._model, self._with_plain_embeddings(self._checked(weights)))
+        ledger = Ledger()
+        checked = self._checked(ledger.receive(weights))
+        mended = families.take_weights(self._model, self._with_plain_embeddings(checked))
         if not self.is_audited:
             return self._stock(mended, *arguments, **keywords)
-        ledger, marks = Ledger(), Marks(self._model, is_draft=self.role.is_draft)
+        marks = Marks(self._model, is_draft=self.role.is_draft)
         watched = self._watched(mended, ledger)
         try:
             loaded = self._stock(watched, *arguments, **keywords)
