@@ -22,7 +22,7 @@ from ...weights.shapes import round_up, shape_of_parts
 from ..checkpoint import check_loading
 from ..families import declining
 from ..linear.method import DenseMethod, Use, check_class, check_engine, projections, sizes
-from .file import Claim, File, in_16_bits, part_of, placeholder, type_names
+from .file import Claim, File, in_16_bits, part_of, placeholder, type_names, vacate
 
 
 def is_plain(sources: dict[str, Source]) -> bool:
@@ -65,7 +65,7 @@ class GgufLinearMethod(DenseMethod, LinearMethodBase):
 
     def _pack(self, layer: Any) -> Dense:
         device = layer.weight.device
-        del layer.weight  # Its memory is free for the packed weights.
+        vacate(layer, self.parameter)
         try:
             dense = pack_parts([self._claim.weights(part) for part in self._share(layer)], device)
         except GgufError:
@@ -121,7 +121,6 @@ class GgufVocabularyMethod(GgufLinearMethod):
         if self._claim.sources.keys() != embed_tokens.rdna_moe_claim.sources.keys():
             raise GgufError.at(self._file.name, "it has a head of its own, which tie_word_embeddings would drop")
         self._embedding, layer.weight = embed_tokens, embed_tokens.weight
-        vars(embed_tokens)["rdna_moe_head"] = layer
         return layer
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -131,8 +130,6 @@ class GgufVocabularyMethod(GgufLinearMethod):
             return self.hold(layer, self._embedding.quant_method.dense(self._embedding))
         if isinstance(layer, ParallelLMHead):
             return super().process_weights_after_loading(layer)
-        if head := vars(layer).get("rdna_moe_head"):
-            del head.weight
         dense = self._pack(layer)
         self._shape_text = dense.shape_text
         self_check.check(EmbedCase.of(dense, self._dtype), dense.data.device)

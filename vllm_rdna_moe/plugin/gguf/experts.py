@@ -18,7 +18,7 @@ from ...weights.shapes import LayerShape, shape_of_stacks
 from ..experts import cache
 from ..experts.method import RdnaMoEMethod, activation_of, check_layer, share_of
 from ..families import declining
-from .file import Claim, File, in_16_bits, part_of, placeholder, type_names
+from .file import Claim, File, in_16_bits, part_of, placeholder, type_names, vacate
 
 _PROJECTIONS = ("gate", "up", "down")
 
@@ -69,7 +69,7 @@ class GgufLoader:
 
     def pack(self, layer: Any, activation: Activation, *, dummy: bool) -> PackedExperts:
         for matrix in ("w13", "w2"):
-            delattr(layer, self.name(matrix, "codes"))  # Their memory is free for the packed experts.
+            vacate(layer, self.name(matrix, "codes"))
         # Dummy experts are all one, since the CPU would take minutes to draw a model's.
         held = slice(0, 1) if self._claim.is_dummy else _local_experts(layer)
         gate, up, down = (self._read(stack, held) for stack in self._stacks())

@@ -127,3 +127,10 @@ def placeholder(shape: tuple[int, ...], device: torch.device | None = None) -> t
     parameter.rdna_moe_role = "packed"
     parameter.weight_loader = lambda *_, **__: None
     return parameter  # type: ignore[no-any-return]
+
+
+def vacate(layer: Any, name: str) -> None:
+    """Free a placeholder's memory for the packed weights, though vLLM or a tied head may still hold the parameter."""
+    parameter = getattr(layer, name)
+    parameter.data = parameter.new_empty(0)
+    delattr(layer, name)
