@@ -129,3 +129,11 @@ def test_prefill_in_the_types_of_gguf(format):
     _, valu, _ = block_counts(format, 1, torch.arange(4).repeat_interleave(rows))
     print(f"\n{format}: dot share {0.5 / valu:.3f}")
     assert 0.5 / valu >= 0.75
+
+
+@pytest.mark.xfail(strict=True, raises=MissesGoal, reason="a minimum for every 16 weights costs 2 instructions in 16")
+def test_the_goal_for_q2_k_with_the_rows_that_one_of_256_experts_gets():
+    _, valu, _ = block_counts("q2_k", 1, torch.arange(4).repeat_interleave(torch.tensor([55, 62, 65, 74])))
+    assert 0.5 / valu >= 0.72
+    if 0.5 / valu < 0.75:
+        raise MissesGoal(f"{0.5 / valu:.3f}")
