@@ -99,33 +99,34 @@ def test_a_file_on_the_hub_is_judged_and_timed_before_it_is_downloaded_and_then_
     assert [each.format for each in dry.taken] == ["q4_k, q5_0", "q4_k, q8_0"]
 
 
-def draft_of(name):
-    """Load a file's draft head. Return its claims, and what each of its packed projections makes of one input."""
+def draft_of(name, projection):
+    """Load a file's draft head. Return its claims, and what one of its packed projections makes of one input."""
     from vllm_rdna_moe.serve import dry_model
 
     config = configure(gguf_files.path(name), draft=True, dtype="float16")
-    assert dry_model.build(config).refusal is None
+    assert [each.ours for each in dry_model.build(config).decisions if each.layer.endswith(projection)][-1]
     draft = load(config, config.speculative_config.draft_model_config)
     claims = [each.rdna_moe_claim for each in draft.modules() if hasattr(each, "rdna_moe_claim")]
-    (layer,) = (each for path, each in packed_layers(draft).items() if path.endswith("o_proj"))
+    (layer,) = (each for path, each in packed_layers(draft).items() if path.endswith(projection))
     x = torch.randn(1, layer.input_size).half()
-    return {name for claim in claims for name in claim.sources}, x.tolist(), layer(x)[0].tolist()
+    return {name for claim in claims for name in claim.sources}, x.tolist(), layer(x)[0].view(1, -1).tolist()
 
 
 @pytest.mark.parametrize(
-    ("name", "layer"), [("qwen35moe", "mtp.layers.0"), pytest.param("glm4moe", "model.layers.2", marks=SLOW)]
+    ("name", "layer", "projection"),
+    [("qwen35moe", "mtp.layers.0", "self_attn.o_proj"), ("glm4moe", "model.layers.2", "eh_proj")],
 )
-def test_a_draft_takes_its_own_layer_of_the_file(name, layer):
+def test_a_draft_takes_its_own_layer_of_the_file(name, layer, projection):
     from tests.gguf_files import dequantised
     from tests.plugin.layers import assert_close
 
-    (claimed, x, y), _ = in_a_fork(draft_of, name)
+    (claimed, x, y), _ = in_a_fork(draft_of, name, projection)
     assert {f"{layer}.mlp.experts.down_proj.weight", f"{layer}.self_attn.k_proj.weight"} <= claimed
     assert {each for each in claimed if not each.startswith((layer, "mtp."))} == {
         "model.embed_tokens.weight",
         "lm_head.weight",
     }
-    weights = dequantised.model_and_state(name)[1][f"{layer}.self_attn.o_proj.weight"]
+    weights = dequantised.model_and_state(name)[1][f"{layer}.{projection}.weight"]
     assert_close(torch.tensor(y), torch.tensor(x) @ weights.T)
 
 

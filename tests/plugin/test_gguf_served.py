@@ -7,8 +7,10 @@ import re
 import pytest
 import torch
 
-from tests import gguf_files
+from tests import forking, gguf_files
+from tests.checkpoints.gguf_writing import draft_head, without_draft_head
 from tests.gguf_files import dequantised
+from tests.gguf_files.models import DRAFTED_TOKEN
 from tests.plugin import summary
 from tests.plugin.server import EMULATED, serve
 from tests.plugin.test_serve_gpu import on_gpu
@@ -185,6 +187,37 @@ def test_under_the_expert_cache_layers_of_different_types_give_the_resident_mode
     cached, log = likeliest(engines, "qwen3moe", dtype="float16", before=with_the_cache)
     assert_right("qwen3moe", resident, torch.half)
     assert cached == resident and "of experts lie in host memory" in log
+
+
+def drafted(scratch, model, head):
+    """Serve on the mocked card, since vLLM refuses drafts on a CPU. Return each request's tokens, step by step."""
+    from tools.rehearsal import engine, run
+
+    server = run.Server("glm4moe.gguf", "ours", [*IN_FP16, "--spec-model", str(head), "--spec-tokens", "2"], without=())
+    requests = {"rejected": {"max_tokens": 3}, "accepted": {"max_tokens": 7, "logit_bias": {DRAFTED_TOKEN: 100}}}
+    pieces, logprobs = {request: [] for request in requests}, []
+    with execute.executing(scratch, server, model) as core:
+        for (request, options), prompt in zip(requests.items(), prompts_of("glm4moe"), strict=True):
+            engine.add_request(core, request, prompt, temperature=0, logprobs=LIKELIEST, **options)
+        while core.scheduler.has_requests():
+            for output in engine.step(core):
+                pieces[output.request_id].append(output.new_token_ids)
+                logprobs += execute._by_token(output.new_logprobs) if output.request_id == "rejected" else []
+        assert not [fault for _, faults in core.collective_rpc(execute.launched) for fault in faults]
+    return pieces, logprobs
+
+
+def test_a_head_in_a_file_apart_drafts_and_changes_no_answer(tmp_path):
+    name = "glm4moe"
+    model = without_draft_head(gguf_files.path(name), tmp_path / "model.gguf")
+    head = draft_head(gguf_files.path(name), tmp_path / "head.gguf")
+    (pieces, logprobs), log = forking.ON_MOCKED_CARD.call(drafted, tmp_path, model, head)
+    assert {request: list(map(len, each)) for request, each in pieces.items()} == {
+        "rejected": [1, 1, 1],
+        "accepted": [1, 3, 3],
+    }
+    assert_right(name, [(prompts_of(name)[0], [token for (token,) in pieces["rejected"]], logprobs)], torch.half)
+    assert f"Its draft head is {head}" in log and "is unpacked" not in log
 
 
 MTP = ("--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2}))

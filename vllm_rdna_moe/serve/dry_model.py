@@ -25,7 +25,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ..checkpoints import Declined
 from ..families.moe.cache_sizes import CachedLayer
-from ..plugin import families, hyper_connections, ngram
+from ..plugin import families, ngram
 from ..plugin.checkpoint import is_gguf
 from ..plugin.decisions import Decision, next_model
 from ..settings import snapshot
@@ -247,7 +247,10 @@ def on_meta_device(config: VllmConfig, stage: int) -> Iterator[Any]:
             if groups["_PP"].is_last_rank:
                 models += _draft(config)
         for model in models:
-            hyper_connections.take_from_file(model, config.model_config)
+            if is_gguf(config.quant_config):
+                from ..plugin.gguf import loading  # Only now, as it needs families that may have declined.
+
+                loading.claim_the_rest(model, config.model_config)
             families.adopt(model, config.model_config)
         if families.is_draft(models[-1]):
             _give_a_head(target=models[0], draft=models[-1], model_config=config.model_config)

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ...checkpoints import CheckpointError
 from ...checkpoints.gguf import METHOD, GgufError, open_model
@@ -19,7 +22,7 @@ from .. import audit, hyper_connections, patching
 from ..checkpoint import is_gguf
 from ..decisions import log_once
 from ..patching import Patch
-from . import quant_config
+from . import dense, quant_config
 from .file import Claim
 
 
@@ -68,8 +71,30 @@ def _build(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_confi
         vllm_config = copy.copy(vllm_config)
         vllm_config.quant_config = None
     model = stock(loader, vllm_config, model_config, prefix)
-    hyper_connections.take_from_file(model, model_config)
+    if model_config.quantization == METHOD:
+        claim_the_rest(model, model_config)
     return model
+
+
+def claim_the_rest(model: Any, model_config: Any) -> None:
+    """Give our methods to the layers that a model has built without asking the quantiser, before it loads."""
+    hyper_connections.take_from_file(model, model_config)
+    config: Any = get_current_vllm_config().quant_config
+    for name, layer in list(model.named_modules()):
+        if type(layer) is not torch.nn.Linear:  # GLM's draft has one.
+            continue
+        with layer.weight.device, set_default_torch_dtype(layer.weight.dtype):
+            if dense.is_plain(config.file.dense(name)):
+                continue
+            packed = ReplicatedLinear(
+                input_size=layer.in_features,
+                output_size=layer.out_features,
+                bias=layer.bias is not None,
+                quant_config=config,
+                prefix=name,
+                return_bias=False,
+            )
+        model.set_submodule(name, packed)
 
 
 def _refuse_reloading(stock: Callable[..., None], worker: Any, *arguments: Any, **keywords: Any) -> None:
