@@ -98,6 +98,17 @@ def test_every_weight_and_one_huge_input(place, name, path):
 
 
 @places
+@pytest.mark.parametrize("path", ["row", "tall"])
+def test_mxfp4_with_dead_blocks_and_rows(place, path):
+    blocks = drawn("mxfp4", 1, COLUMNS, DEPTH)
+    each = blocks.data.unflatten(-1, (-1, BLOCK_FORMATS["mxfp4"].nbytes))
+    each[:, :, ::3, 0] = torch.tensor([0, 1, 20, 33, 40, 0])  # Decayed: only the exponent is small.
+    each[:, :, 1] = 0
+    each[:, 5] = 0
+    assert_close(place, path, synthetic.activations(37, DEPTH), blocks)
+
+
+@places
 @pytest.mark.parametrize(
     ("even", "odd", "path"),
     [

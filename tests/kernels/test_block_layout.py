@@ -90,12 +90,16 @@ def test_mxfp4_exponents_are_kept_or_refused():
     for exponent in range(256):
         with np.errstate(over="ignore"):
             assert torch.equal(with_exponents(exponent, 0).values(), dequantised(with_exponents(exponent, 0)))
-    for row in ((0, 88), (217, 129)):
+    for row in ((0, 88), (39, 127), (217, 129)):
         assert_holds(*packed(with_exponents(*row)), dequantised(with_exponents(*row)))
     with pytest.raises(ValueError, match=r"w: an mxfp4 block's scale is 2\^91"):
         packed(with_exponents(218, 218))
     with pytest.raises(ValueError, match=r"w: the mxfp4 scales of one row lie 2\^89 apart"):
-        packed(with_exponents(38, 127))
+        packed(with_exponents(79, 168))
+    for decayed, largest in ((0, 121), (38, 127), (78, 217)):
+        expected = dequantised(with_exponents(decayed, largest))
+        expected[..., :32] = 0
+        assert_holds(*packed(with_exponents(decayed, largest)), expected)
     beside_zeros = with_exponents(127, 0)
     beside_zeros.data[..., 18:] = 0
     assert_holds(*packed(beside_zeros), dequantised(beside_zeros))

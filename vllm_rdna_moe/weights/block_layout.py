@@ -14,12 +14,14 @@ that fetches them, so that a wave's loads are wide and leave no gaps. For Q5_K, 
 Each plane lies as [strip of 16 columns, run, load, pair of columns]. The scales of longer blocks follow, as [strip,
 block, column], and then the biases. Where `Blocks.inputs` cut a block, each piece of it has a copy of the scale.
 
-Packing changes no weight. But the kernels divide by scales, so where one is zero, it is replaced by 1 and its codes by
-those of zero. A codebook has no zero, and its kernels look for such scales themselves.
+The kernels divide by scales, so where one is zero, it is replaced by 1 and its codes by those of zero. A codebook has
+no zero, and its kernels look for such scales themselves. Packing changes no weight, with one exception: a block of
+MXFP4 becomes zeros if its scale is under 2^-48 and also over 2^88 below its row's largest, which no fp32 sum can hold.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ from torch.nn.functional import pad
 
 from .blocks import Blocks, Fields, fields_of, floats_of, parity, values_of
 from .formats import BLOCK_FORMATS, E2M1_ORDER, RUN, BlockFormat
+from .layout import NEGLIGIBLE_SCALE
 from .shapes import DEPTH_MULTIPLE, STRIP, Matrix, ceil_div, round_up
 
 _PAIRS = STRIP // 2
@@ -145,9 +148,10 @@ def _with_usable_scales(fields: Fields, format: BlockFormat) -> Fields:
 
 
 def _with_usable_exponents(fields: Fields, row_blocks: int) -> Fields:
-    """Refuse exponents that fp32 sums cannot follow, and give a block of zeros its row's largest."""
+    """Refuse exponents that fp32 sums cannot follow, and give a block that counts as zeros its row's largest."""
     exponents, live = fields["scale"].view(-1, row_blocks), (fields["codes"] & 7).amax(0).view(-1, row_blocks) != 0
     largest = (exponents * live).amax(1, keepdim=True)
+    live &= (exponents >= 127 + int(math.log2(NEGLIGIBLE_SCALE))) | (largest - exponents <= _MXFP4_SPAN)
     exponents = exponents.where(live, largest)
     if largest.max() > 127 + _MXFP4_LARGEST:
         raise ValueError(
@@ -155,7 +159,7 @@ def _with_usable_exponents(fields: Fields, row_blocks: int) -> Fields:
         )
     if (span := int((largest - exponents).max())) > _MXFP4_SPAN:
         raise ValueError(f"the mxfp4 scales of one row lie 2^{span} apart, and the kernels take up to 2^{_MXFP4_SPAN}")
-    return fields | {"scale": exponents.view(1, -1)}
+    return fields | {"scale": exponents.view(1, -1), "codes": fields["codes"] * live.view(1, -1)}
 
 
 class _Piece(NamedTuple):

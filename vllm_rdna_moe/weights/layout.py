@@ -33,7 +33,7 @@ from .shapes import STRIP, Matrix
 _LINE_DEPTH_BYTES = 8  # Of one column.
 _SCALE_TYPES = {"fp16": torch.float16, "e8m0": torch.uint8, "e4m3": torch.uint8, "fp32": torch.float32}
 _E4M3_GAIN = 16  # As csrc/rocm/weights/nvfp4.h applies it.
-_NEGLIGIBLE = 2.0**-48  # Under such a scale no fp16 input moves an fp16 result. Dead neurons leave them behind.
+NEGLIGIBLE_SCALE = 2.0**-48  # Under such a scale no fp16 input moves an fp16 result. Dead neurons leave them behind.
 
 
 class Parts(NamedTuple):
@@ -176,7 +176,7 @@ def decode_scales(stored: Tensor, factors: Tensor, format: Format) -> Tensor:
 def lost_scales(scales: Tensor, format: Format) -> Tensor:
     """Tell which scales lie so far below their column's largest that storing them loses precision."""
     error = (decode_scales(*encode_scales(scales, format), format) - scales).abs()
-    return (error > scales.abs() * 2**-10) & (scales.abs() > _NEGLIGIBLE)
+    return (error > scales.abs() * 2**-10) & (scales.abs() > NEGLIGIBLE_SCALE)
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
