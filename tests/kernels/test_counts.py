@@ -96,12 +96,12 @@ def test_the_goal_for_prefill_under_zero_points():
 
 
 def block_counts(format, top_k, ids):
-    """The same for Qwen3-30B's experts in one of GGUF's types."""
+    """The same for Qwen3-30B's experts in one of GGUF's types, and in bf16 as its files run."""
     preset, experts = PRESETS["qwen3-30b"], int(ids.max()) + 1
     gate = synthetic.blocks(format, (1, preset.intermediate, preset.hidden))
     down = synthetic.blocks(format, (1, preset.hidden, preset.intermediate))
     packed = pack_stacks(gate, gate, down, activation("silu"), "cpu").map(lambda rows: rows.repeat(experts, 1))
-    x, ids = synthetic.activations(len(ids) // top_k, preset.hidden), ids.view(-1, top_k).int()
+    x, ids = synthetic.activations(len(ids) // top_k, preset.hidden, torch.bfloat16), ids.view(-1, top_k).int()
     with emulation() as launches:
         fused_experts(x, packed, torch.ones(ids.shape), ids, fp32_accum=True)
     routed, stored = ids.numel() * 3 * preset.hidden * preset.intermediate, experts * 3 * gate.data.nbytes
@@ -131,9 +131,19 @@ def test_prefill_in_the_types_of_gguf(format):
     assert 0.5 / valu >= 0.75
 
 
-@pytest.mark.xfail(strict=True, raises=MissesGoal, reason="a minimum for every 16 weights costs 2 instructions in 16")
-def test_the_goal_for_q2_k_with_the_rows_that_one_of_256_experts_gets():
-    _, valu, _ = block_counts("q2_k", 1, torch.arange(4).repeat_interleave(torch.tensor([55, 62, 65, 74])))
-    assert 0.5 / valu >= 0.72
+@pytest.mark.xfail(strict=True, raises=MissesGoal, reason="minimums, and unpacking for tiles that are part-filled")
+@pytest.mark.parametrize(
+    ("format", "rows", "limit"),
+    [
+        pytest.param("q2_k", [55, 62, 65, 74], 0.72, id="q2_k-256-experts"),
+        pytest.param("q2_k", [33, 38, 42, 47], 0.68, id="q2_k-512-experts"),
+        pytest.param("q5_k", [33, 38, 42, 47], 0.71, id="q5_k-512-experts", marks=pytest.mark.slow),
+        pytest.param("q6_k", [33, 38, 42, 47], 0.71, id="q6_k-512-experts", marks=pytest.mark.slow),
+    ],
+)
+def test_the_goal_for_gguf_with_the_rows_that_one_of_many_experts_gets(format, rows, limit):
+    _, valu, _ = block_counts(format, 1, torch.arange(4).repeat_interleave(torch.tensor(rows)))
+    print(f"\n{format}: dot share {0.5 / valu:.3f}")
+    assert 0.5 / valu >= limit
     if 0.5 / valu < 0.75:
         raise MissesGoal(f"{0.5 / valu:.3f}")

@@ -9,12 +9,13 @@ from vllm_rdna_moe.core import self_check
 from vllm_rdna_moe.emulator.assembly import read_kernels
 from vllm_rdna_moe.families.moe.cases import ExpertsCase
 from vllm_rdna_moe.families.moe.grouped import plan_gemm
+from vllm_rdna_moe.families.moe.plan import plan
 from vllm_rdna_moe.families.moe.problem import Call, GemmCall, Mode
 from vllm_rdna_moe.measure.kernels.launch_cost import innermost_loops
 from vllm_rdna_moe.runtime import assembly
 from vllm_rdna_moe.toolchain import compiler
 from vllm_rdna_moe.weights.activation import activation
-from vllm_rdna_moe.weights.shapes import PRESETS, layer_shape
+from vllm_rdna_moe.weights.shapes import PRESETS, Part, layer_shape, shape_of_stacks
 
 W4A16, W4A8 = Mode(), Mode(int8="always")
 MODES = [W4A16, Mode(fp32_accum=False), W4A8, Mode(fp32_accum=False, int8="always")]
@@ -87,6 +88,25 @@ def test_no_spills_on_any_target(target, mode):
 @pytest.mark.parametrize("name", PRESETS)
 def test_no_spills_at_any_preset(target, name):
     assert_no_spills(modules(target, W4A16, name) | modules(target, MODES[1], name, group=32, zeros=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "gate_up", "down", "tokens"),
+    [
+        ("flash-next-ep4", "iq3_xxs", "iq4_nl", 3),
+        pytest.param("qwen3-30b", "q4_k", "q4_k", 8, marks=pytest.mark.slow),
+        pytest.param("qwen3.6-35b", "q2_k", "q6_k", 2048, marks=pytest.mark.slow),
+        pytest.param("gemma-4-26b", "q5_k", "q8_0", 2048, marks=pytest.mark.slow),
+    ],
+)
+def test_no_spills_where_the_types_of_gguf_need_most_registers(name, gate_up, down, tokens):
+    preset = PRESETS[name]
+    gate = Part.whole(gate_up, preset.intermediate, preset.hidden)
+    shape = shape_of_stacks(
+        gate, gate, Part.whole(down, preset.hidden, preset.intermediate), activation(preset.activation)
+    )
+    call = Call(tokens, preset.top_k, preset.global_experts, preset.global_experts, "bf16")
+    assert_no_spills(compiler.in_parallel(assembly, plan(shape, call, W4A16, cards.V620).kernels, cards.V620))
 
 
 def test_the_8_row_tile_keeps_most_of_a_chunk_in_flight():
