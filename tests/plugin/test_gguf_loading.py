@@ -92,7 +92,8 @@ def from_the_hub(cache):
 
 
 def test_a_file_on_the_hub_is_judged_and_timed_before_it_is_downloaded_and_then_works_offline(tmp_path):
-    dry, _ = in_a_fork(from_the_hub, tmp_path)
+    dry, log = in_a_fork(from_the_hub, tmp_path)
+    assert "rdna_moe: packing the weights as they are read from the file" in log
     formats = {each.layer.removeprefix("model."): (each.kind, each.format) for each in dry.decisions if each.ours}
     assert formats["embed_tokens"] == ("embedding", "q4_k") and formats["lm_head"] == ("lm_head", "q6_k")
     assert formats["layers.1.self_attn.qkv_proj"] == ("dense", "q4_k, q6_k")

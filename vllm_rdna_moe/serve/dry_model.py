@@ -250,7 +250,7 @@ def on_meta_device(config: VllmConfig, stage: int) -> Iterator[Any]:
             if is_gguf(config.quant_config):
                 from ..plugin.gguf import loading  # Only now, as it needs families that may have declined.
 
-                loading.claim_the_rest(model, config.model_config)
+                loading.claim_the_rest(model, config.model_config, config.quant_config)
             families.adopt(model, config.model_config)
         if families.is_draft(models[-1]):
             _give_a_head(target=models[0], draft=models[-1], model_config=config.model_config)

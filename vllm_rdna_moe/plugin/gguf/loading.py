@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -24,6 +23,8 @@ from ..decisions import log_once
 from ..patching import Patch
 from . import dense, quant_config
 from .file import Claim
+
+_PACKING = "packing the weights as they are read from the file, and compiling and checking our kernels"
 
 
 def _load(stock: Callable[..., None], loader: Any, model: Any, model_config: Any) -> None:
@@ -42,6 +43,7 @@ def _load(stock: Callable[..., None], loader: Any, model: Any, model_config: Any
         model.load_weights((name, _plain(name, source, model_config.dtype)) for name, source in rest)
     except CheckpointError as error:  # Its usual advice is to try vLLM's own loader, which cannot read the file.
         raise GgufError.at(stored["name"], error.fault) if error.fault else error from None
+    log_once(_PACKING, topic=_PACKING)
 
 
 def _plain(name: str, source: Source, dtype: torch.dtype) -> Tensor:
@@ -72,14 +74,13 @@ def _build(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_confi
         vllm_config.quant_config = None
     model = stock(loader, vllm_config, model_config, prefix)
     if model_config.quantization == METHOD:
-        claim_the_rest(model, model_config)
+        claim_the_rest(model, model_config, vllm_config.quant_config)
     return model
 
 
-def claim_the_rest(model: Any, model_config: Any) -> None:
-    """Give our methods to the layers that a model has built without asking the quantiser, before it loads."""
+def claim_the_rest(model: Any, model_config: Any, config: Any) -> None:
+    """Give our methods to the layers that a model has built without asking the file's `config`, before it loads."""
     hyper_connections.take_from_file(model, model_config)
-    config: Any = get_current_vllm_config().quant_config
     for name, layer in list(model.named_modules()):
         if type(layer) is not torch.nn.Linear:  # GLM's draft has one.
             continue
