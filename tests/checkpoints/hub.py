@@ -23,7 +23,10 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.sent = []  # A file's name, a start and an end.
         self.takes_ranges = True
+        self.lists_sizes = True
         self.is_down = False
+        self.storage = None  # Another of these, to which it redirects for files, as the real one does to its CDN.
+        self.authorisations = set()
 
     @property
     def environment(self):
@@ -51,12 +54,21 @@ class Hub(ThreadingHTTPServer):
 
 
 @contextmanager
+def serving(cache):
+    with Hub(cache) as hub:
+        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
+@contextmanager
 def running(cache):
     """Yield a hub, which this process's huggingface_hub asks in place of the real one, with `cache` as its cache."""
     from huggingface_hub import constants, hf_api
 
-    with Hub(cache) as hub:
-        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+    with serving(cache) as hub:
         redirected = mock.patch.multiple(
             constants,
             ENDPOINT=hub.url,
@@ -66,11 +78,8 @@ def running(cache):
             HF_HUB_DISABLE_IMPLICIT_TOKEN=True,
             HF_HUB_DISABLE_TELEMETRY=True,
         )
-        try:
-            with redirected, mock.patch.object(hf_api.api, "endpoint", hub.url):
-                yield hub
-        finally:
-            hub.shutdown()
+        with redirected, mock.patch.object(hf_api.api, "endpoint", hub.url):
+            yield hub
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -80,6 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(f"{self.command} {path}")
+        hub.authorisations.add(self.headers["Authorization"])
         if hub.is_down:
             return None  # The connection closes with no answer.
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", path)
@@ -92,7 +102,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.revisions[repository, revision or "main"]
         if listing:
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            siblings = [
+                {"rfilename": name, "size": len(data) if hub.lists_sizes else None} for name, data in files.items()
+            ]
             return self._answer(200, {}, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode())
         if name not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
@@ -102,13 +114,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, name, data, commit):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if storage := self.server.storage:
+            linked = {"X-Repo-Commit": commit, "X-Linked-ETag": headers["ETag"], "X-Linked-Size": len(data)}
+            return self._answer(302, linked | {"Location": f"{storage.url}{self.path}?Signature=madeUp"})
         status, start, end = 200, 0, len(data)
         if self.server.takes_ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
             status, start, end = 206, int(asked[1]), min(int(asked[2] or end) + 1, end)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
         if self.command == "GET":
             self.server.sent.append((name, start, end))
-        self._answer(status, headers, data[start:end])
+        return self._answer(status, headers, data[start:end])
 
     def _answer(self, status, headers, body=b""):
         self.send_response(status)

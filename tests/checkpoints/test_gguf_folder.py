@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -173,6 +174,58 @@ def test_the_revision_the_folder_and_the_token_are_honoured_and_the_token_is_not
     assert (tmp_path / f"disk/models--org--tiny-GGUF/snapshots/{commit}/a.gguf").read_bytes() == MODEL.read_bytes()
     assert not hub.cache.exists()
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_a_range_follows_a_redirect_to_another_host_and_the_token_does_not(hub, lists_sizes):
+    token, hub.lists_sizes = "hf_madeUpForThisTest", lists_sizes
+    hub.publish(REPOSITORY, {"a.gguf": MODEL}, token=token)
+    with hubs.serving(hub.cache) as hub.storage:
+        hub.storage.revisions, hub.storage.tokens = hub.revisions, {REPOSITORY: None}
+        stored = origin(folder_for(REPOSITORY, token=token))
+        assert hub.storage.sent == [("a.gguf", 0, 65536)]
+        assert values(open_model(stored, with_weights=True, token=token)).any()
+    assert not hub.sent and hub.storage.authorisations == {None}
+
+
+def test_a_download_through_xet_counts_each_byte_once_and_fails_in_one_line(hub):
+    from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
+
+    def fails_halfway(*_, tqdm_class, **__):
+        with XetDownloadProgressReporter(reconstruction_desc="", log_level=0, tqdm_class=tqdm_class) as reporter:
+            counts = {"total_bytes": 200, "total_bytes_completed": 100, "total_transfer_bytes_completed": 90}
+            rates = {"total_bytes_completion_rate": 1, "total_transfer_bytes_completion_rate": 1}
+            reporter.update_progress(SimpleNamespace(**counts, **rates))
+        raise RuntimeError("CAS service error: https://storage.example/a?Signature=madeUp")
+
+    hub.publish(REPOSITORY, {"a.gguf": MODEL})
+    stored, pieces = origin(folder_for(REPOSITORY)), []
+    failing = mock.patch("huggingface_hub.file_download.http_get", fails_halfway)
+    with failing, pytest.raises(GgufError, match=r"its download failed \(RuntimeError\)\.$"):
+        download(stored, on_bytes=pieces.append)
+    assert pieces == [100]
+
+
+def test_a_download_outlives_its_upload(hub):
+    name = f"{REPOSITORY}:Q8_0"
+    commit = hub.publish(REPOSITORY, {"a-Q8_0.gguf": MODEL})
+    download(origin(folder_for(name)))
+    hub.publish(REPOSITORY, {"a-Q4_0.gguf": MODEL})
+    assert origin(folder_for(name))["commit"] == commit
+    hub.tokens.clear()
+    assert values(open_model(origin(folder_for(name)), with_weights=True)).any()
+    with pytest.raises(GgufError, match="no such repository"):
+        folder_for(f"{REPOSITORY}:Q4_0")
+
+
+def test_what_llama_cpp_has_downloaded_is_not_downloaded_again(hub, tmp_path, monkeypatch):
+    commit = hub.publish(REPOSITORY, {"a.gguf": MODEL})
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
+    assert origin(folder_for(REPOSITORY))["download_dir"] is None
+    (snapshot := tmp_path / f"llama/models--org--tiny-GGUF/snapshots/{commit}").mkdir(parents=True)
+    shutil.copy(MODEL, snapshot / "a.gguf")
+    hub.sent.clear()
+    assert values(open_model(origin(folder_for(REPOSITORY)), with_weights=True)).any() and not hub.sent
 
 
 UPLOADS = [

@@ -29,9 +29,13 @@ class GgufError(CheckpointError):
 
     @classmethod
     def at(cls, where: str, what: object) -> "GgufError":
-        """Return the error as the user sees it. Names from a file may hold anything, so they are made printable."""
-        text = f"rdna_moe: {where}: {what}."
-        return cls("".join(each if each.isprintable() else ascii(each)[1:-1] for each in text))
+        """Return the error as the user sees it."""
+        return cls(printable(f"rdna_moe: {where}: {what}."))
+
+
+def printable(text: str) -> str:
+    """Names from a file or a repository may hold anything, and must stay text in a terminal and one line in a log."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...gguf_names import on_the_hub
-from .header import Header, Part
+from .header import Header, Part, printable
 from .parts import draft_heads_beside, joined, on_disk
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Origin:
             return cls(os.fspath(name), tuple(on_disk(Path(os.path.expanduser(name)))))
         from . import remote  # Importing huggingface_hub is slow.
 
+        download_dir = download_dir or remote.llama_cpps_cache(on_hub.repository)
         download_dir = os.path.abspath(os.path.expanduser(download_dir)) if download_dir else None
         commit, parts = remote.find(
             on_hub, revision=revision, download_dir=download_dir, token=token, is_draft=is_draft
@@ -53,7 +54,7 @@ class Origin:
         return [self._of_draft(parts) for parts in found]
 
     def _of_draft(self, parts: list[Part]) -> "Origin":
-        return replace(self, name=os.path.join(self.repository or "", parts[0].path), parts=tuple(parts))
+        return replace(self, name=printable(os.path.join(self.repository or "", parts[0].path)), parts=tuple(parts))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Origin":

@@ -18,7 +18,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm
 from rich.filesize import decimal
 
-from ...gguf_names import HubName, draft_heads_among, models_among, parts_of, tag_of
+from ...gguf_names import HubName, draft_heads_among, has_suffix, models_among, parts_of, tag_of
 from .header import GgufError, Part
 from .origin import OnBytes, Token
 from .parts import missing
@@ -26,7 +26,7 @@ from .parts import missing
 _log = logging.getLogger("vllm.rdna_moe")
 
 _DEFAULT_TAG = "Q4_K_M"  # llama.cpp's.
-_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError, errors.XetDownloadError)
+_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError, RuntimeError)  # The last is Xet's.
 
 _Sizes = dict[str, int]
 """Of a repository's files, by their paths."""
@@ -123,6 +123,12 @@ def _folder_in_cache(repository: str, download_dir: str | None) -> Path:
     return Path(download_dir or constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
 
 
+def llama_cpps_cache(repository: str) -> str | None:
+    """llama.cpp downloads to the hub's cache, or to one laid out like it. Return that if it has the repository."""
+    moved = os.environ.get("LLAMA_CACHE")
+    return moved if moved and os.path.isdir(_folder_in_cache(repository, moved)) else None
+
+
 def find(
     name: HubName, revision: str | None, download_dir: str | None, token: Token, is_draft: bool
 ) -> tuple[str, list[Part]]:
@@ -134,23 +140,35 @@ def find(
 def _look_up(
     repository: str, revision: str | None, download_dir: str | None, token: Token, choose: Callable[[_Sizes], _Chosen]
 ) -> tuple[str, _Chosen]:
-    """Return the commit, and a choice among its files. Where the hub cannot be reached, look in its cache."""
+    """Return the commit, and a choice among its files. What the hub does not give may be in its cache."""
     with _explained(repository):
         try:
-            info = hub.model_info(
-                repository,
-                revision=revision,
-                files_metadata=True,
-                timeout=constants.HF_HUB_ETAG_TIMEOUT,
-                token=token,
-            )
-        except _FAILURES as error:
-            if _is_unreachable(error) and (found := _look_up_in_cache(repository, revision, download_dir, choose)):
-                return found
-            raise
-        # This notes the revision's commit in the cache, for a later start without the network.
-        hub.resolve_revision(repository, revision=revision, cache_dir=download_dir, token=token)
-    return str(info.sha), choose({file.rfilename: file.size or 0 for file in info.siblings or ()})
+            commit, sizes = _listing(repository, revision, token)
+            # This notes the revision's commit in the cache, for a later start without the network.
+            hub.resolve_revision(repository, revision=revision, cache_dir=download_dir, token=token)
+            return commit, choose(sizes)
+        except (*_FAILURES, GgufError) as error:
+            if not (found := _look_up_in_cache(repository, revision, download_dir, choose)):
+                raise
+            if not _is_unreachable(error):  # Uploaders withdraw files, and whole repositories.
+                _log.warning("rdna_moe: the hub does not offer this model of %s, so its download is used", repository)
+            return found
+
+
+def _listing(repository: str, revision: str | None, token: Token) -> tuple[str, _Sizes]:
+    info = hub.model_info(
+        repository,
+        revision=revision,
+        files_metadata=True,
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        token=token,
+    )
+
+    def unlisted_size(path: str) -> int:  # Some mirrors list names alone.
+        return hub.get_hf_file_metadata(hub.hf_hub_url(repository, path, revision=info.sha), token=token).size or 0
+
+    files = [file for file in info.siblings or () if has_suffix(file.rfilename)]
+    return str(info.sha), {file.rfilename: file.size or unlisted_size(file.rfilename) for file in files}
 
 
 def _look_up_in_cache(
