@@ -205,6 +205,19 @@ def test_a_folder_of_several_models_lists_them(tmp_path):
         read_header(tmp_path)
 
 
+def test_a_download_that_has_its_full_size_and_is_not_finished_is_refused(parts):
+    parts[2].with_name(f"{parts[2].name}.aria2").touch()
+    with pytest.raises(GgufError, match=f"{parts[2].name}: its download is not finished"):
+        read_header(parts[0])
+
+
+@pytest.mark.parametrize("target", ["gone.gguf", "a.gguf"])
+def test_a_folders_link_that_leads_nowhere_is_named(tmp_path, target):
+    (tmp_path / "a.gguf").symlink_to(target)
+    with pytest.raises(GgufError, match=r"a\.gguf: there is no such file"):
+        read_header(tmp_path)
+
+
 def test_which_names_mean_gguf(tmp_path, monkeypatch, sound):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sha256-0123").write_bytes(sound)

@@ -284,7 +284,10 @@ def split_name(arguments: Sequence[str], also: Iterable[str] = ()) -> tuple[list
         names += group[taken:]
         if len(names) > 1:
             after = f" after {re.split('[=.]', group[0])[0]}" if taken else ""
-            raise UserError(f"there is a word too many{after}: name one model or recipe, and quote a value with spaces")
+            advice = "name one model or recipe, and quote a value with spaces"
+            if spelling in _NAMING:
+                advice = "name one model or recipe. SERVE_MODEL=NAME before the command gives a recipe another model"
+            raise UserError(f"there is a word too many{after}: {advice}")
     if not names and open_ended:
         names.append(open_ended[-1].pop())
     return names, [word for group in groups for word in group]

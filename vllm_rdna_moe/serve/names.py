@@ -49,7 +49,9 @@ def check_model(model: str) -> None:
     path = Path(model)
     if path.is_dir():
         if not is_gguf(model) and not any((path / config).exists() for config in ("config.json", "params.json")):
-            raise UserError(f"{model} holds no config.json{_meant(sorted(path.glob('*/*.gguf'))[:1])}")
+            inside = [str(each.relative_to(path)) for depth in range(3) for each in path.glob("*/" * depth + "*.gguf")]
+            models = [path / name for name in gguf_names.models_among(inside)]  # LM Studio's lie two folders down.
+            raise UserError(f"{model} holds no config.json{_meant(models)}")
     elif not path.exists() and (model.startswith(("/", ".", "~", "$")) or (is_gguf(model) and not on_the_hub(model))):
         beside = [each.name for each in path.parent.glob("*.gguf")]
         close = [path.with_name(name) for name in difflib.get_close_matches(path.name, beside, n=1)]

@@ -31,7 +31,7 @@ def on_disk(path: Path) -> list[Part]:
                 choices = ", ".join(models) or "none is a model's own"
                 raise GgufError.at(str(path), f"name one of the GGUF files in this folder: {choices}")
             path /= models[0]
-        elif not path.is_file():
+        if not path.is_file():
             raise GgufError.at(str(path), "there is no such file")
         # Hugging Face's cache links each part's name to a blob, so a link is followed only as far as a part's name.
         target = path
@@ -40,6 +40,9 @@ def on_disk(path: Path) -> list[Part]:
         names = parts_of(str((target if is_part(target.name) else path).absolute()))
         if absent := [name for name in names if not os.path.isfile(name)]:
             raise missing(absent[0], len(names))
+        for name in names:  # aria2 gives a file its full size at once, so the weights would read as zeros.
+            if os.path.exists(f"{name}.aria2"):
+                raise GgufError.at(name, "its download is not finished, as the .aria2 file beside it shows. Finish it")
         return [Part.on_disk(name) for name in names]
     except OSError as error:
         raise GgufError.at(str(path), f"it cannot be read ({error.strerror})") from None

@@ -44,7 +44,7 @@ def describe(header: Header) -> Model:
     file = File(header)
     if not isinstance(file.architecture, str) or file.architecture not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
-        raise file.refusal(f"its architecture is {file.architecture!r}, and we serve GGUF files only of {known}")
+        raise file.refusal(f"its architecture is {file.architecture!r:.60}, and we serve GGUF files only of {known}")
     tables = ARCHITECTURES[file.architecture]
     config = tables.config_of(file)
     file.require_all_keys_known()
