@@ -139,3 +139,24 @@ def test_kept_logits_are_not_reused_once_the_config_file_is_edited(tmp_path):
         return _key(launch, SimpleNamespace(sha256="0", tokens=8, window=8))
 
     assert key("auto") == key("auto") != key("fp8")
+
+
+@pytest.mark.parametrize(
+    ("model", "file"),
+    [("a.gguf", "a.gguf"), ("a-00001-of-00002.gguf", "a-00002-of-00002.gguf"), ("", "model.safetensors")],
+)
+def test_kept_logits_are_not_reused_once_a_file_is_replaced(tmp_path, model, file):
+    from types import SimpleNamespace
+
+    from vllm_rdna_moe.measure.server.quality import _key
+    from vllm_rdna_moe.serve.recipe import Launch
+
+    def key():
+        return _key(Launch(str(tmp_path / model), (), {}), SimpleNamespace(sha256="0", tokens=8, window=8))
+
+    (tmp_path / file).write_bytes(b"Q8_0 weights")
+    before = key()
+    (tmp_path / "quality.json").touch()
+    assert key() == before
+    (tmp_path / file).write_bytes(b"Q2_K")
+    assert key() != before
