@@ -76,6 +76,15 @@ def test_a_file_that_cannot_run_is_one_line(shell, command, variables, message):
     assert done.returncode == 1 and message in done.stderr and done.stderr.count("\n") == 1 and not shell.started()
 
 
+def test_doctor_refuses_a_file_before_it_checks_any_kernel(shell):
+    (shell.folder / "cut.gguf").write_bytes(FILE.read_bytes()[:100_000])
+    (shell.folder / "mine.env").write_text("\ufeff# Mine.\r\nSERVE_MODEL=cut.gguf\r\n", newline="")
+    done = shell.run("doctor", "mine.env", "--json")
+    *others, last = json.loads(done.stdout)["findings"]
+    assert done.returncode == 1 and last["text"].startswith("mine.env, line 2: cut.gguf: it is cut short")
+    assert "self-check" not in {each["topic"] for each in others}
+
+
 def test_ab_skips_stock_and_saves_no_path_of_our_cache(shell):
     shutil.copy(FILE, shell.folder / "Tiny-Q4_K_M.gguf")
     cache = str(shell.folder / "private")

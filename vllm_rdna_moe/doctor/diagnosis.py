@@ -43,6 +43,10 @@ def diagnose(
     yield from setup.variables(os.environ, from_recipe)
     if versions["torch"] is None:
         return
+    if subject and versions["vllm"] and (header := model.of_header(subject, arguments, environment)):
+        yield header
+        if header.status == "problem":
+            return
     try:
         torch = isolated(machine.torch_build, variables=environment)
     except ProbeError as error:

@@ -22,17 +22,44 @@ _EMULATORS_LIMIT = re.compile(r"\bCPU\b|emulated|_EMULATE")
 _SUSPECTS = 3  # Flags to try without, in search of the one that a refusal is about. Each try builds the model.
 
 
-def diagnose(
-    subject: Recipe | str, arguments: Sequence[str], cards: Sequence[Card], environment: Mapping[str, str]
-) -> Iterator[Finding]:
-    """Check it in a process of its own, which loads vLLM."""
-    # A recipe's flags must not look as if the environment had set them.
-    variables = {
+def of_header(subject: Recipe | str, arguments: Sequence[str], environment: Mapping[str, str]) -> Finding | None:
+    """Judge a GGUF model by its header, which need not wait for the cards or for vLLM."""
+    try:
+        return machine.isolated(_of_header, subject, arguments, variables=_variables(environment))
+    except UserError as error:
+        return Finding("problem", "model", str(error))
+
+
+def _of_header(subject: Recipe | str, arguments: Sequence[str]) -> Finding | None:
+    written = fitting.as_recipe(subject)
+    try:
+        launch = written.launch(os.environ, arguments)
+    except (UserError, settings.SettingError):  # The later checks report it.
+        return None
+    if not is_gguf(launch.model):
+        return None
+    try:
+        names.check_model(launch.model)
+        gguf_files.check_kernels(launch)
+        return Finding("ok", "model", f"{launch.model} is {gguf_files.read(launch)}")
+    except UserError as error:
+        return Finding("problem", "model", _at(written.place_of("--model", os.environ, arguments), str(error)))
+
+
+def _variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """A recipe's flags must not look as if the environment had set them."""
+    return {
         name: value
         for name, value in environment.items()
         if name in os.environ or not name.startswith(recipe.FLAG_PREFIX)
     }
-    place = None
+
+
+def diagnose(
+    subject: Recipe | str, arguments: Sequence[str], cards: Sequence[Card], environment: Mapping[str, str]
+) -> Iterator[Finding]:
+    """Check it in a process of its own, which loads vLLM."""
+    variables, place = _variables(environment), None
     try:
         if cards or settings.read(variables).emulate:
             place = fitting.place_for(subject, arguments, cards, variables)
@@ -67,14 +94,6 @@ def _of_recipe(written: Recipe, place: Hardware | None, arguments: Sequence[str]
         return written.place_of(flag, os.environ, arguments) if flag else None
 
     launch = written.launch(os.environ, arguments)
-    if is_gguf(launch.model):  # A refusal need not wait for vLLM.
-        try:
-            names.check_model(launch.model)
-            gguf_files.check_kernels(launch)
-            yield Finding("ok", "model", f"{launch.model} is {gguf_files.read(launch)}")
-        except UserError as error:
-            yield Finding("problem", "model", _at(line("--model"), str(error)))
-            return
 
     # The parser stops at its first complaint, so take each flag that it complains of out, and ask again.
     removed: list[str] = []
