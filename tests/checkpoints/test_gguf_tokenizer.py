@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from tests import gguf_files
 from tests.checkpoints.gguf_writing import read_header
-from vllm_rdna_moe.checkpoints.gguf import GgufError, folder_for
+from vllm_rdna_moe.checkpoints.gguf import GgufError, folder_for, tokenizer_for
 from vllm_rdna_moe.checkpoints.gguf.header import Part
 from vllm_rdna_moe.checkpoints.gguf.parser import parse
 from vllm_rdna_moe.checkpoints.gguf.tokenizer import text_files
@@ -26,7 +26,9 @@ USER = [{"role": "user", "content": "Hi"}]
 def tokenizer_of(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield functools.cache(lambda name: AutoTokenizer.from_pretrained(folder_for(gguf_files.path(name))))
+        yield functools.cache(
+            lambda name: AutoTokenizer.from_pretrained(tokenizer_for(folder_for(gguf_files.path(name))))
+        )
 
 
 def files_of(name, changes=None, **lists):
@@ -119,6 +121,13 @@ def test_named_templates_get_one_bos_each_and_run_in_the_sandbox(tmp_path):
     assert render(USER, tools=[{"type": "function"}]) == "<bos>1 tools"
     with pytest.raises(jinja2.exceptions.SecurityError):
         render(USER, chat_template="unsafe")
+
+
+def test_nothing_in_a_file_asks_for_code_or_names_a_path(tmp_path):
+    changes = {"tokenizer.chat_template./../../escaped": "{{ 1 }}", "tokenizer.auto_map": "a.B", "auto_map": "a.B"}
+    files = files_of("qwen35moe", changes)
+    assert not files["tokenizer_config.json"].keys() & {"trust_remote_code", "auto_map"}
+    assert loaded(files, tmp_path).chat_template.keys() == {"default", "_______escaped"}
 
 
 def test_the_name_of_one_of_llama_cpps_templates_is_not_taken_for_a_prompt():

@@ -12,7 +12,7 @@ import torch
 from tests import gguf_files
 from tests.checkpoints.gguf_writing import draft_head, without_draft_head
 from tests.plugin.rdna2.moved_targets import damaged, damages
-from vllm_rdna_moe.checkpoints.gguf import METHOD, GgufError
+from vllm_rdna_moe.checkpoints.gguf import METHOD, GgufError, tokenizer_for
 from vllm_rdna_moe.plugin import entry, patching
 
 FILE = str(gguf_files.path("qwen3moe"))
@@ -45,7 +45,8 @@ def test_the_name_gives_way_to_a_folder_and_is_still_the_one_that_is_served(conf
     made = configure(revision="main")
     config = json.loads(Path(made.model, "config.json").read_text())
     assert config["quantization_config"]["quant_method"] == METHOD
-    assert (made.served_model_name, made.tokenizer, made.revision) == ([FILE], None, None)
+    assert (made.served_model_name, made.revision) == ([FILE], None)
+    assert made.tokenizer == str(tokenizer_for(Path(made.model)))
     assert log.messages[-1] == f"rdna_moe: {FILE} is loaded by vllm-rdna-moe"
     assert made.create_engine_config().model == made.model and made.served_model_name == [FILE]
     assert configure(served_model_name=["mine"]).served_model_name == ["mine"]
@@ -55,9 +56,9 @@ def test_the_name_gives_way_to_a_folder_and_is_still_the_one_that_is_served(conf
 def test_old_habits_and_the_files_name_in_other_options_are_understood(configure):
     made = configure(load_format="gguf", quantization="gguf", config_format="gguf", tokenizer=FILE)
     assert (made.load_format, made.quantization, made.config_format) == ("auto", None, "auto")
-    assert made.tokenizer == made.model
+    assert made.tokenizer == configure().tokenizer
     assert configure(tokenizer="org/model", load_format="dummy").tokenizer == "org/model"
-    assert configure(tokenizer=WITH_A_HEAD).tokenizer == configure(WITH_A_HEAD).model
+    assert configure(tokenizer=WITH_A_HEAD).tokenizer == configure(WITH_A_HEAD).tokenizer != made.tokenizer
     made = configure(WITH_A_HEAD, speculative_config={"method": "mtp", "model": WITH_A_HEAD})
     assert made.speculative_config["model"] == made.model
 
@@ -124,6 +125,20 @@ def test_with_the_plugin_off_a_name_that_vllm_may_know_is_left_to_it(configure, 
     for name in ("model.gguf", "config.json"):
         (tmp_path / name).touch()
     assert [configure(name).model for name in (str(tmp_path), "org/model-GGUF")] == [str(tmp_path), "org/model-GGUF"]
+
+
+def test_a_refusal_that_nothing_catches_is_one_line(configure, capsys, monkeypatch):
+    from vllm_rdna_moe.plugin.gguf.arguments import _spare_refusals_a_traceback
+
+    others = []
+    monkeypatch.setattr(sys, "excepthook", lambda kind, *_: others.append(kind))
+    _spare_refusals_a_traceback.cache_clear()
+    with pytest.raises(GgufError) as refusal:
+        configure("absent.gguf")
+    capsys.readouterr()
+    sys.excepthook(refusal.type, refusal.value, refusal.tb)
+    sys.excepthook(KeyError, KeyError(), None)
+    assert (capsys.readouterr().err, others) == ("rdna_moe: absent.gguf: there is no such file.\n", [KeyError])
 
 
 def test_offline_a_name_on_the_hub_is_not_taken_for_a_repositorys(arguments, monkeypatch):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import gguf_files
-from vllm_rdna_moe.checkpoints.gguf import folder_for
+from vllm_rdna_moe.checkpoints.gguf import folder_for, tokenizer_for
 
 CALL = '{"name": "weather", "arguments": {"city": "Zürich"}}'
 # The tool parser, the reasoning parser, and what the model writes.
@@ -38,7 +38,7 @@ def test_reasoning_and_a_tool_call_are_found(name, tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     tools, reasoning, answer = ANSWERS[name]
-    tokenizer = get_tokenizer(str(folder_for(gguf_files.path(name))))
+    tokenizer = get_tokenizer(str(tokenizer_for(folder_for(gguf_files.path(name)))))
     asked = next(request for request, _ in gguf_files.prompts(name) if "tools" in request)
     request = ChatCompletionRequest(**asked, tool_choice="auto")
     kind = ParserManager.get_parser(tool_parser_name=tools, reasoning_parser_name=reasoning, enable_auto_tools=True)

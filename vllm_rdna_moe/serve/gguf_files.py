@@ -15,7 +15,7 @@ from .console import UserError, note, progress
 from .recipe import Launch
 
 _MEGABYTE = 10**6
-_folders: dict[str, str] = {}  # Of the models that were examined.
+_tokenizers: dict[str, str] = {}  # Of the models that were examined.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class File:
     """A model whose header we understand."""
 
     folder: str
-    """With its config and its tokenizer."""
+    """With its config."""
+    tokenizer_folder: str
     model_type: str
     parts: int
     draft_head: str | None
@@ -47,12 +48,12 @@ def check_kernels(launch: Launch) -> None:
 def examine(launch: Launch) -> File:
     """Do as `read` does, in a process of its own."""
     found = machine.isolated(read, launch, variables=launch.variables)
-    _folders[launch.model] = found.folder
+    _tokenizers[launch.model] = found.tokenizer_folder
     return found
 
 
 def tokenizer_folder(launch: Launch) -> str:
-    return _folders.get(launch.model) or examine(launch).folder
+    return _tokenizers.get(launch.model) or examine(launch).tokenizer_folder
 
 
 def read(launch: Launch) -> File:
@@ -71,6 +72,7 @@ def read(launch: Launch) -> File:
     head = stored.get("draft", {})
     return File(
         folder=str(folder),
+        tokenizer_folder=str(gguf.tokenizer_for(folder)),
         model_type=config["model_type"],
         parts=len(stored["parts"]),
         draft_head=_as_given(head["name"], launch) if head else None,

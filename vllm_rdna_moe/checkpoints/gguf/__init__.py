@@ -6,7 +6,17 @@ take as they take any checkpoint's. `open_model` turns that folder's `quantizati
 
 from ...gguf_names import is_gguf
 from .architectures import Model
-from .folder import METHOD, download, folder_for, missing_bytes, open_model
+from .folder import METHOD, download, folder_for, missing_bytes, open_model, tokenizer_for
 from .header import GgufError
 
-__all__ = ["METHOD", "GgufError", "Model", "download", "folder_for", "is_gguf", "missing_bytes", "open_model"]
+__all__ = [
+    "METHOD",
+    "GgufError",
+    "Model",
+    "download",
+    "folder_for",
+    "is_gguf",
+    "missing_bytes",
+    "open_model",
+    "tokenizer_for",
+]

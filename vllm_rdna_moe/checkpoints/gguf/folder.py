@@ -54,6 +54,14 @@ def folder_for(
     return _with_draft_head(folder, model, head, token) if head else folder
 
 
+def tokenizer_for(folder: Path) -> Path:
+    """Return the folder from which transformers loads such a folder's tokenizer as it stands.
+
+    It has no config.json. Beside Qwen3.5's, transformers insists on a class of its own, which normalises text.
+    """
+    return cache.fetch("gguf-tokenizer", [folder.name], tokenizer.FILES, lambda: _text_files(folder))
+
+
 def open_model(quantization_config: Mapping[str, Any], with_weights: bool = False, token: Token = None) -> Model:
     """Return the model of such a folder. One on the hub can be read only `with_weights`, which downloads them."""
     model, *head = (_header(origin, token, with_weights) for origin in _origins(quantization_config))
@@ -91,9 +99,13 @@ def _with_draft_head(plain: Path, model: Origin, head: Origin, token: Token) -> 
     def build() -> dict[str, bytes]:
         stored = {"quant_method": METHOD, **model.to_json(), "draft": head.to_json()}
         config = open_model(stored, token=token).config | {"quantization_config": stored}
-        return {_CONFIG: json.dumps(config).encode()} | {name: (plain / name).read_bytes() for name in tokenizer.FILES}
+        return {_CONFIG: json.dumps(config).encode()} | _text_files(plain)
 
     return cache.fetch("gguf", [*_key(model), *_key(head)], (_CONFIG, *tokenizer.FILES), build)
+
+
+def _text_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in tokenizer.FILES}
 
 
 def _draft_head_beside(model: Origin, token: Token) -> Origin | None:

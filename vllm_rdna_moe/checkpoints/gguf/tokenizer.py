@@ -6,6 +6,7 @@ alone, and choose how to split it by the architecture, and not by what the file 
 
 import logging
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -167,9 +168,6 @@ def _tokenizer_config(vocabulary: Vocabulary, templates: dict[str, str]) -> Json
     ids = {name: vocabulary.id_of(role) for name, role in roles.items()}
     config: Json = {
         "tokenizer_class": "TokenizersBackend",
-        # For Qwen3.5, transformers insists on a class of its own, which rebuilds the tokenizer with a normaliser unless
-        # this is set. In this file it means only that tokenizer.json is taken as it stands. The folder holds no code.
-        "trust_remote_code": True,
         "clean_up_tokenization_spaces": False,
         # transformers would turn an ordinary token that is named here into markup.
         **{
@@ -196,7 +194,8 @@ def _templates(header: Header, bos: str | None) -> dict[str, str]:
         if f"{key}.".startswith(f"{_TEMPLATE}.") and isinstance(text, str) and "{" in text:
             # llama.cpp adds BOS to a chat's prompt unless the template has, while vLLM leaves it to the template.
             lacks_bos = bos is not None and "bos_token" not in text and bos not in text
-            templates[key[len(_TEMPLATE) + 1 :] or "default"] = "{{ bos_token }}" + text if lacks_bos else text
+            name = re.sub(r"\W", "_", key[len(_TEMPLATE) + 1 :])  # transformers saves each to a file of its name.
+            templates[name or "default"] = "{{ bos_token }}" + text if lacks_bos else text
     if "tool_use" in templates:
         templates.setdefault("default", templates["tool_use"])
     return templates

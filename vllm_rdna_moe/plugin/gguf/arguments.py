@@ -3,11 +3,12 @@
 Workers get their config from there. The API server keeps its own copy of the name, so that is the one it serves.
 """
 
+import functools
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
+from types import SimpleNamespace, TracebackType
 from typing import Any, NoReturn
 
 import torch
@@ -36,6 +37,7 @@ def _with_a_folder(stock: Callable[..., Any], arguments: Any, *rest: Any, **keyw
         if draft and draft.name and _is_on() and not has_other:
             refuse(arguments.model, f"its draft {draft.name} is a GGUF file, which can draft only for a GGUF model")
         return stock(arguments, *rest, **keywords)
+    _spare_refusals_a_traceback()
     if _is_on():
         head = _swap(arguments, str(name))
         line = f"{name} is loaded by vllm-rdna-moe{f', and not by {_OTHER_PLUGIN}' if has_other else ''}"
@@ -47,6 +49,22 @@ def _with_a_folder(stock: Callable[..., Any], arguments: Any, *rest: Any, **keyw
     config = stock(arguments, *rest, **keywords)
     log_once(line, topic=line)  # Only now has vLLM set its logging up.
     return config
+
+
+@functools.cache
+def _spare_refusals_a_traceback() -> None:
+    """`vllm serve` catches nothing, so the one line that matters would end a screen of its own calls."""
+    from ...checkpoints.gguf import GgufError
+
+    usual = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, GgufError):
+            print(error, file=sys.stderr)
+        else:
+            usual(kind, error, traceback)
+
+    sys.excepthook = show
 
 
 def _is_on() -> bool:
@@ -103,9 +121,9 @@ def _swap(arguments: Any, name: str) -> str | None:
     if drafts.get("model") == name or (draft and draft.name):
         arguments.speculative_config = {"method": "mtp"} | drafts | {"model": folder}
         arguments.spec_method = arguments.spec_model = None
-    if arguments.tokenizer and is_gguf(arguments.tokenizer):
-        is_own = str(arguments.tokenizer) == name
-        arguments.tokenizer = folder if is_own else folder_for(arguments.tokenizer, arguments.tokenizer_revision)
+    if is_gguf(tokenizer := str(arguments.tokenizer or name)):
+        of_tokenizer = folder if tokenizer == name else folder_for(tokenizer, arguments.tokenizer_revision)
+        arguments.tokenizer = str(gguf.tokenizer_for(Path(of_tokenizer)))
     arguments.served_model_name = arguments.served_model_name or [name]
     arguments.model = arguments.model_weights = folder  # The second tells vLLM's Rust frontend to read the first.
     arguments.revision = None  # It is the file's, and a tokenizer from elsewhere would inherit it.
