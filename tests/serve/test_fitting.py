@@ -13,7 +13,7 @@ from vllm_rdna_moe.cards import GIB
 from vllm_rdna_moe.plugin import host_memory
 from vllm_rdna_moe.serve import fitting, layouts, machine, parsers, recipe
 from vllm_rdna_moe.serve.console import UserError
-from vllm_rdna_moe.serve.dry_run import BuildRefusal, Refusal, configure
+from vllm_rdna_moe.serve.dry_run import BuildRefusal, Refusal, configure, dry_run
 from vllm_rdna_moe.serve.machine import Card
 from vllm_rdna_moe.serve.recipe import Launch, Recipe
 from vllm_rdna_moe.settings import EXPERT_CACHE
@@ -360,3 +360,13 @@ def test_a_model_whose_code_cannot_be_imported_is_refused_with_the_cause(monkeyp
     monkeypatch.setattr(arguments, "engine_config", engine_config)
     with pytest.raises(Refusal, match=r"failed to be inspected: ModuleNotFoundError: No module named 'torchvision'$"):
         configure(Launch("org/model", (), {}))
+
+    def build(_):  # Once vLLM has cached what it learnt of a model, only building it imports its code.
+        with pytest.raises(ValueError, match="failed to be inspected") as error:
+            engine_config()
+        return SimpleNamespace(refusal=str(error.value))
+
+    monkeypatch.setattr(arguments, "engine_config", lambda *_: None)
+    monkeypatch.setattr("vllm_rdna_moe.serve.dry_model.build", build)
+    with pytest.raises(Refusal, match=r"failed to be inspected: ModuleNotFoundError: No module named 'torchvision'$"):
+        dry_run(Launch("org/model", (), {}))

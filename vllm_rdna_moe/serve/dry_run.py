@@ -31,6 +31,7 @@ _WORKER_HOST_BYTES = 2 * GIB  # For the process that drives a card.
 _HIT_RATES = {0: 0, 1 / 8: 0.67, 1 / 4: 0.81, 0.64: 0.98, 1: 1}
 _CONTEXT_STEP = 1024
 _SEE_LOGS = ". Please check the logs"  # What vLLM says of a model whose code cannot be imported.
+_import_errors: list[logging.LogRecord] = []  # What it logged of that, since `configure` was last called.
 
 
 class Refusal(UserError):
@@ -193,7 +194,7 @@ def dry_run(launch: Launch) -> DryRun:
 
     model = build(config)
     if model.refusal:
-        raise BuildRefusal(model.refusal)
+        raise BuildRefusal(_with_logged_cause(model.refusal))
     return DryRun(config, model).with_expert_cache(expert_cache_of(launch))
 
 
@@ -206,17 +207,22 @@ def configure(launch: Launch, flags_alone: bool = False) -> Any:
     logging.disable(logging.WARNING)  # vLLM warns of every optional library that it lacks.
     from . import arguments
 
-    errors: list[logging.LogRecord] = []
+    _import_errors.clear()
     # A filter, because vLLM drops a handler whenever it sets its logging up again.
-    logging.getLogger("vllm.model_executor.models.registry").filters = [errors.append]  # type: ignore[list-item]
+    registry = logging.getLogger("vllm.model_executor.models.registry")
+    registry.filters = [_import_errors.append]  # type: ignore[list-item]
     try:
         check = arguments.parse if flags_alone else arguments.engine_config
         return check(demo_model.locate(launch.model), launch.arguments)
     except Exception as error:  # vLLM refuses with a dozen types of exception.
-        gist, logged = _gist(error), [each.exc_info[1] for each in errors if each.exc_info]
-        if logged and _SEE_LOGS in gist:
-            gist = f"{gist.partition(_SEE_LOGS)[0]}: {logs.cause(f'{type(logged[-1]).__name__}: {logged[-1]}')}"
-        raise Refusal(gist) from None
+        raise Refusal(_with_logged_cause(_gist(error))) from None
+
+
+def _with_logged_cause(refusal: str) -> str:
+    logged = [each.exc_info[1] for each in _import_errors if each.exc_info]
+    if logged and _SEE_LOGS in refusal:
+        return f"{refusal.partition(_SEE_LOGS)[0]}: {logs.cause(f'{type(logged[-1]).__name__}: {logged[-1]}')}"
+    return refusal
 
 
 def _gist(error: Exception) -> str:
