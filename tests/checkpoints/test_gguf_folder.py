@@ -14,7 +14,15 @@ from huggingface_hub import constants
 from tests import gguf_files
 from tests.checkpoints import hub as hubs
 from tests.checkpoints.gguf_writing import copy
-from vllm_rdna_moe.checkpoints.gguf import GgufError, download, folder_for, missing_bytes, open_model, parser
+from vllm_rdna_moe.checkpoints.gguf import (
+    GgufError,
+    download,
+    folder_for,
+    missing_bytes,
+    open_model,
+    parser,
+    tokenizer_for,
+)
 
 MODEL = gguf_files.path("qwen3moe")
 REPOSITORY = "org/tiny-GGUF"
@@ -86,6 +94,13 @@ def test_a_damaged_or_deleted_cache_is_made_again(cache):
     assert (folder_for(MODEL) / "tokenizer.json").read_bytes() == whole
     shutil.rmtree(cache)
     assert values(open_model(stored, with_weights=True)).any()
+
+
+def test_a_cache_that_cannot_be_written_stops_nothing(cache):
+    cache.write_text("Not a folder.")
+    folder = folder_for(MODEL)
+    assert (tokenizer_for(folder) / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
+    assert values(open_model(origin(folder), with_weights=True)).any()
 
 
 def test_a_remote_model_is_judged_by_its_headers_and_then_downloads_once(hub, parts):
