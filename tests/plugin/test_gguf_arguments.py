@@ -202,7 +202,7 @@ def test_weights_are_not_reloaded_and_another_checkpoints_draft_takes_nothing_fr
 
     def built_under(model_config):
         def create_model(loader, config, *_):
-            return SimpleNamespace(modules=list, quant_config=config.quant_config)
+            return SimpleNamespace(modules=list, named_modules=list, quant_config=config.quant_config)
 
         return loading._build(create_model, None, config, model_config).quant_config
 

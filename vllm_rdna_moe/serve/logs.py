@@ -23,7 +23,7 @@ _STAGES = {
     r"Starting to load model|Loading model from scratch": "fetching and loading the weights",
     r"Loading safetensors checkpoint shards:.*?(\d+/\d+)": "loading the weights, file {}",
     r"Loading weights took": "packing the weights, and compiling and checking our kernels",
-    r"rdna_moe: ((?:compil|tun|warm)[^\r\n\x1b]{1,100})": "{}",
+    r"rdna_moe: ((?:compil|pack|tun|warm)[^\r\n\x1b]{1,100})": "{}",
     r"Model loading took": "compiling vLLM's kernels in a trial step",
     r"Dynamo bytecode transform time": "compiling the model with torch.compile",
     r"Capturing CUDA graphs.*?(\d+/\d+)": "capturing graphs, {}",
