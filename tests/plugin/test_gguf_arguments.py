@@ -53,6 +53,18 @@ def test_the_name_gives_way_to_a_folder_and_is_still_the_one_that_is_served(conf
     assert configure("org/model").model == "org/model"
 
 
+@pytest.mark.parametrize("name", ["qwen35moe", "qwen4exp"])
+def test_vllm_loads_the_tokenizer_as_it_stands_and_without_complaint(configure, name):
+    from vllm.tokenizers import get_tokenizer
+    from vllm.transformers_utils.config import get_config
+
+    folder = configure(str(gguf_files.path(name))).tokenizer
+    get_config(folder, trust_remote_code=False)  # vLLM would log its failure as an error, twice.
+    tokenizer = get_tokenizer(folder)
+    assert tokenizer.encode("e\u0301") != tokenizer.encode("\xe9")
+    assert all(tokenizer.encode(text) == ids for text, ids in gguf_files.token_ids(name))
+
+
 def test_old_habits_and_the_files_name_in_other_options_are_understood(configure):
     made = configure(load_format="gguf", quantization="gguf", config_format="gguf", tokenizer=FILE)
     assert (made.load_format, made.quantization, made.config_format) == ("auto", None, "auto")

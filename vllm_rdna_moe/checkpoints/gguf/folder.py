@@ -57,9 +57,14 @@ def folder_for(
 def tokenizer_for(folder: Path) -> Path:
     """Return the folder from which transformers loads such a folder's tokenizer as it stands.
 
-    It has no config.json. Beside Qwen3.5's, transformers insists on a class of its own, which normalises text.
+    Beside Qwen3.5's config.json, transformers insists on a class of its own, which normalises text. Beside none, vLLM
+    logs errors. So this one names a model of which transformers has no such opinion.
     """
-    return cache.fetch("gguf-tokenizer", [folder.name], tokenizer.FILES, lambda: _text_files(folder))
+
+    def build() -> dict[str, bytes]:
+        return {_CONFIG: json.dumps({"model_type": "gpt2"}).encode()} | _text_files(folder)
+
+    return cache.fetch("gguf-tokenizer", [folder.name], (_CONFIG, *tokenizer.FILES), build)
 
 
 def open_model(quantization_config: Mapping[str, Any], with_weights: bool = False, token: Token = None) -> Model:
