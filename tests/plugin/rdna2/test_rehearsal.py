@@ -102,7 +102,7 @@ def test_flash_next_answers_rightly_from_a_gguf_file():
         *((f"{name}.gguf", "") for name in ("qwen3moe", "qwen35moe", "glm4moe", "deepseek2")),
         *((f"{name}.gguf", "--dtype float16") for name in ("granitemoe", "gpt-oss", "gemma4")),
         *((name, DRAFTS) for name in ("qwen3.6-35b-gguf", "glm4moe.gguf", "qwen4exp.gguf")),
-        ("flash-next-gguf", f"--no-drafts {IN_ITS_FILE}"),
+        ("flash-next-gguf", IN_ITS_FILE),
     ],
 )
 def test_every_other_gguf_file_answers_rightly(name, flags):
