@@ -248,5 +248,7 @@ def test_on_a_gpu_compiled_and_in_graphs(tmp_path, name, arguments, variables):
             server.complete(prompts_of(name), max_tokens=9, logit_bias={0: 100})
             metrics = server.get("/metrics").text
             assert float(re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)", metrics, re.M)[1]) > 0
-    assert re.search(r"torch\.compile .*took", server.log) and "Graph capturing finished" in server.log, server.log
+    is_compiled = name != "qwen35moe"  # vLLM's code for this model has no torch.compile.
+    assert bool(re.search(r"torch\.compile .*took", server.log)) == is_compiled, server.log
+    assert "Graph capturing finished" in server.log, server.log
     assert {"experts", "linear"} <= set(summary.running(server.log))
