@@ -4,9 +4,12 @@
 #include "core/gemm_tile.h"
 #include "core/output.h"
 
-template <class Type, int COLUMNS>
+// It fills OUTPUTS columns from FIRST_OUTPUT, in rows of WIDTH. Where runs of four are not aligned, as in a vocabulary
+// of 49,155, each result is stored by itself.
+template <Element Type, int WIDTH, int FIRST_OUTPUT = 0, int OUTPUTS = WIDTH>
 struct StoreRows {
-    static constexpr int RUN = gcd(COLUMNS, 4);
+    static constexpr int RUN = 4, COLUMNS = ceil_div(OUTPUTS, RUN) * RUN;
+    static constexpr bool ALIGNED = (WIDTH | FIRST_OUTPUT | OUTPUTS) % RUN == 0;
     u8* y;
 
     template <class Reader, class Slab>
@@ -14,7 +17,15 @@ struct StoreRows {
         UNROLL for (int pass = 0; pass < Reader::PASSES; ++pass) {
             Vec<float, RUN> results;
             const u64 target = reader.read(slab, row_terms, pass, results.item);
-            if (reader.live(pass, rows)) store_as<Type>(y + (target * COLUMNS + reader.column) * Type::BYTES, results);
+            if (!reader.live(pass, rows)) continue;
+            u8* to = y + (target * WIDTH + FIRST_OUTPUT + reader.column) * Type::BYTES;
+            if constexpr (ALIGNED) {
+                store_as<Type>(to, results);
+            } else {
+                UNROLL for (int c = 0; c < RUN; ++c)
+                    if (reader.column + c < OUTPUTS)
+                        store_as<Type>(to + c * Type::BYTES, Vec<float, 1>{results[c]});
+            }
         }
     }
 

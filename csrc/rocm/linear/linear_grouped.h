@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/gemm.h"
-#include "core/output.h"
 #include "core/panels.h"
+#include "core/store_rows.h"
 
 // The GEMM's Rows, in their own order.
 struct RowsInOrder {
@@ -21,35 +21,6 @@ struct OnGemm {
     using Tile = Tile_;
     using Memory = typename Gemm<Matrix, Tile>::Memory;
     static constexpr int COLUMNS = Tile::COLUMNS, THREADS = Tile::THREADS;
-};
-
-// The GEMM's epilogue for a panel, in rows of WIDTH outputs. Where runs of four are not aligned, as in a vocabulary of
-// 49,155, each result is stored by itself.
-template <class Panel, Element Type, int WIDTH>
-struct StorePanel {
-    static constexpr int RUN = 4, COLUMNS = ceil_div(Panel::OUTPUTS, RUN) * RUN;
-    static constexpr bool ALIGNED = (WIDTH | Panel::FIRST_OUTPUT | Panel::OUTPUTS) % RUN == 0;
-    u8* y;
-
-    template <class Reader, class Slab>
-    DEVICE void finish(const Reader& reader, Slab& slab, const RowTerms* row_terms, u32 rows) const {
-        UNROLL for (int pass = 0; pass < Reader::PASSES; ++pass) {
-            Vec<float, RUN> results;
-            const u64 target = reader.read(slab, row_terms, pass, results.item);
-            if (!reader.live(pass, rows)) continue;
-            u8* to = y + (target * WIDTH + Panel::FIRST_OUTPUT + reader.column) * Type::BYTES;
-            if constexpr (ALIGNED) {
-                store_as<Type>(to, results);
-            } else {
-                UNROLL for (int c = 0; c < RUN; ++c)
-                    if (reader.column + c < Panel::OUTPUTS)
-                        store_as<Type>(to + c * Type::BYTES, Vec<float, 1>{results[c]});
-            }
-        }
-    }
-
-    template <class Tile, class Rows>
-    DEVICE void end(u32, const Rows&) const {}
 };
 
 template <Element Dtype, Element Output, int WIDTH, class... Panels>
@@ -80,7 +51,7 @@ struct LinearGrouped {
     DEVICE void run_block(Panel, u32 block, void* lds) const {
         using Matrix = typename Panel::Product::Matrix;
         using Tile = typename Panel::Product::Tile;
-        using Store = StorePanel<Panel, Output, WIDTH>;
+        using Store = StoreRows<Output, WIDTH, Panel::FIRST_OUTPUT, Panel::OUTPUTS>;
         auto& memory = *static_cast<typename Panel::Product::Memory*>(lds);
         const u32 first = group_x() * Tile::ROWS;
         const RowsInOrder tile{first, smaller<u32>(rows - first, Tile::ROWS)};
