@@ -89,19 +89,12 @@ def _loads_on_two_ranks(folders, options):
         return [rank.result() for rank in ranks]
 
 
-def _loads(folders, kernels, draft, options, rank=0, shared_store=None):
-    import torch
-    from vllm import distributed
-    from vllm.config import SpeculativeConfig, set_current_vllm_config
+def configure(name, draft=False, **options):
+    from vllm.config import SpeculativeConfig
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.model_loader import get_model
 
-    from vllm_rdna_moe.checkpoints import CheckpointError
-
-    vars(settings.snapshot())["kernels"] = frozenset(kernels)
     skip_self_checks()
-    config = EngineArgs(folders[0], skip_tokenizer_init=True, max_model_len=64, **options).create_engine_config()
-    loading = config.model_config
+    config = EngineArgs(str(name), skip_tokenizer_init=True, max_model_len=64, **options).create_engine_config()
     if draft:  # Only now, since vLLM refuses to serve one on a CPU.
         config.speculative_config = SpeculativeConfig(
             method="mtp",
@@ -109,7 +102,20 @@ def _loads(folders, kernels, draft, options, rank=0, shared_store=None):
             target_model_config=config.model_config,
             target_parallel_config=config.parallel_config,
         )
-        loading = config.speculative_config.draft_model_config
+    return config
+
+
+def _loads(folders, kernels, draft, options, rank=0, shared_store=None):
+    import torch
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    from vllm_rdna_moe.checkpoints import CheckpointError
+
+    vars(settings.snapshot())["kernels"] = frozenset(kernels)
+    config = configure(folders[0], draft, **options)
+    loading = config.speculative_config.draft_model_config if draft else config.model_config
 
     def load(folder):
         config.model_config.model = loading.model = folder

@@ -12,7 +12,7 @@ import torch
 
 from tests import forking, gguf_files
 from tests.checkpoints import hub
-from tests.plugin import engine
+from tests.plugin.engine import configure
 from tools.rehearsal import models, uploads
 from vllm_rdna_moe.checkpoints.gguf import GgufError
 
@@ -22,22 +22,6 @@ SLOW = pytest.mark.slow
 
 def in_a_fork(function, *arguments):
     return forking.ON_EMULATOR.call(function, *arguments)
-
-
-def configure(name, draft=False, **options):
-    from vllm.config import SpeculativeConfig
-    from vllm.engine.arg_utils import EngineArgs
-
-    engine.skip_self_checks()
-    config = EngineArgs(str(name), skip_tokenizer_init=True, max_model_len=64, **options).create_engine_config()
-    if draft:  # Only now, since vLLM refuses to serve one on a CPU.
-        config.speculative_config = SpeculativeConfig(
-            method="mtp",
-            num_speculative_tokens=1,
-            target_model_config=config.model_config,
-            target_parallel_config=config.parallel_config,
-        )
-    return config
 
 
 def load(config, model_config=None):
