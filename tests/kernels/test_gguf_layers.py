@@ -22,7 +22,7 @@ from vllm_rdna_moe.families.moe.problem import Router
 from vllm_rdna_moe.reference import synthetic
 from vllm_rdna_moe.runtime.device import three_axes
 from vllm_rdna_moe.weights.activation import activation
-from vllm_rdna_moe.weights.shapes import Part, shape_of_parts, shape_of_stacks
+from vllm_rdna_moe.weights.parts import Part, shape_of_parts, shape_of_stacks
 
 places = pytest.mark.parametrize("place", [TRUNCATING, *NEWER_IF_SLOW, GPU[0]])
 SILU = activation("silu")

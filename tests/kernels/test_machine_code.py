@@ -15,7 +15,8 @@ from vllm_rdna_moe.measure.kernels.launch_cost import innermost_loops
 from vllm_rdna_moe.runtime import assembly
 from vllm_rdna_moe.toolchain import compiler
 from vllm_rdna_moe.weights.activation import activation
-from vllm_rdna_moe.weights.shapes import PRESETS, Part, layer_shape, shape_of_stacks
+from vllm_rdna_moe.weights.parts import Part, shape_of_stacks
+from vllm_rdna_moe.weights.shapes import PRESETS, layer_shape
 
 W4A16, W4A8 = Mode(), Mode(int8="always")
 MODES = [W4A16, Mode(fp32_accum=False), W4A8, Mode(fp32_accum=False, int8="always")]

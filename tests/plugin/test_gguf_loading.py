@@ -156,7 +156,7 @@ def growth_while_loading(path):
     from vllm_rdna_moe.families.linear.op import Dense
     from vllm_rdna_moe.families.moe.packing import PackedExperts
     from vllm_rdna_moe.plugin.gguf import dense, experts
-    from vllm_rdna_moe.weights.shapes import shape_of_parts, shape_of_stacks
+    from vllm_rdna_moe.weights.parts import shape_of_parts, shape_of_stacks
 
     def untouched(*shape):
         seen.append(anonymous_bytes())

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..weights import block_layout, layout, limits
 from ..weights.blocks import Blocks
 from ..weights.formats import Format
-from ..weights.shapes import STRIP, Matrix, Part, ceil_div
+from ..weights.parts import Part
+from ..weights.shapes import STRIP, Matrix, ceil_div
 from .checks import FLOATS, HALVES, TYPE_NAMES, check_tensor, integer
 
 _BYTES_AT_ONCE = 32 * 2**20  # Packing takes a few times this much memory, beside its input and output.

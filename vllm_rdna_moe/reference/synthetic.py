@@ -10,7 +10,8 @@ from torch import Tensor
 from ..weights.activation import Activation
 from ..weights.blocks import Blocks
 from ..weights.formats import BLOCK_ROWS, FORMATS, Format, block_format
-from ..weights.shapes import Part, ceil_div, round_up
+from ..weights.parts import Part
+from ..weights.shapes import ceil_div, round_up
 from .blocks import random_blocks
 from .matrices import Matrix
 from .moe import Stacks, Weights

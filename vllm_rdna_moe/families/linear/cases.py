@@ -18,7 +18,8 @@ from ...core.tiles import PREPARE_WAVES, WORKGROUP_COLUMNS, Grouped
 from ...reference import synthetic
 from ...weights import block_layout, layout
 from ...weights.formats import FORMATS, Dtype
-from ...weights.shapes import STRIP, DenseShape, Panel, Part, ceil_div, dense_shape, round_up, shape_of_parts
+from ...weights.parts import Part, shape_of_parts
+from ...weights.shapes import STRIP, DenseShape, Panel, ceil_div, dense_shape, round_up
 from .op import Dense, bind, embed, pack_dense
 from .plan import Variant, linear_variants, plan_embed, plan_linear_variant
 from .tiles import LinearCall, Slabs

@@ -13,7 +13,8 @@ from ...core.packing import Quantised, code_types, group_of, pack_blocks, part_o
 from ...runtime import device_for
 from ...weights import formats, limits
 from ...weights.blocks import Blocks
-from ...weights.shapes import DenseShape, dense_shape, in_panels, shape_of_parts
+from ...weights.parts import in_panels, shape_of_parts
+from ...weights.shapes import DenseShape, dense_shape
 from .plan import plan_embed, plan_linear, rows_per_pass
 from .tiles import LinearCall
 

@@ -17,7 +17,8 @@ from ...reference import synthetic
 from ...weights import limits
 from ...weights.blocks import Blocks
 from ...weights.formats import BLOCK_FORMATS, BLOCK_ROWS, FORMATS, UNQUANTISED
-from ...weights.shapes import DenseShape, Part, dense_shape, shape_of_parts
+from ...weights.parts import Part, shape_of_parts
+from ...weights.shapes import DenseShape, dense_shape
 from .op import linear, pack_dense
 from .plan import plan_linear
 from .tiles import LinearCall

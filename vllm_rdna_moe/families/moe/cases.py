@@ -17,7 +17,8 @@ from ...reference import synthetic
 from ...settings import Settings
 from ...weights.activation import activation
 from ...weights.formats import FORMATS, UNQUANTISED, Dtype
-from ...weights.shapes import LayerShape, Part, ceil_div, dense_shape, layer_shape, shape_of_stacks
+from ...weights.parts import Part, shape_of_stacks
+from ...weights.shapes import LayerShape, ceil_div, dense_shape, layer_shape
 from ..linear.cases import random_matrix
 from ..linear.op import pack_dense
 from .cache import ExpertCache, HostExperts

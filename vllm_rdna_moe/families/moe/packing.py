@@ -15,7 +15,8 @@ from ...weights import formats, limits, quantising
 from ...weights.activation import Activation
 from ...weights.activation import activation as settle_activation
 from ...weights.blocks import Blocks
-from ...weights.shapes import LayerShape, Matrix, layer_shape, shape_of_stacks
+from ...weights.parts import shape_of_stacks
+from ...weights.shapes import LayerShape, Matrix, layer_shape
 
 ROUNDED_GROUPS = {"int8": quantising.INT8_GROUP, "int4": quantising.INT4_GROUP}
 _WEIGHTS_AT_ONCE = 2**24

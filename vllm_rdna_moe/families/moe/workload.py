@@ -25,7 +25,8 @@ from ...runtime import device_for
 from ...weights import limits
 from ...weights.activation import activation
 from ...weights.formats import BLOCK_FORMATS, FORMATS, RUN, UNQUANTISED
-from ...weights.shapes import PRESETS, DenseShape, LayerShape, Part, dense_shape, layer_shape, shape_of_stacks
+from ...weights.parts import Part, shape_of_stacks
+from ...weights.shapes import PRESETS, DenseShape, LayerShape, dense_shape, layer_shape
 from ..linear.op import in_place, linear
 from ..linear.plan import plan_linear
 from ..linear.tiles import LinearCall

@@ -18,7 +18,8 @@ from ...families.linear.cases import EmbedCase
 from ...families.linear.op import Dense, embed, pack_parts
 from ...weights.blocks import Blocks
 from ...weights.formats import RUN
-from ...weights.shapes import round_up, shape_of_parts
+from ...weights.parts import shape_of_parts
+from ...weights.shapes import round_up
 from ..checkpoint import check_loading
 from ..families import declining
 from ..linear.method import DenseMethod, Use, check_class, check_engine, projections, sizes

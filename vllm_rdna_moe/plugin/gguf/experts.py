@@ -14,7 +14,8 @@ from ...weights import limits
 from ...weights.activation import Activation
 from ...weights.blocks import Blocks
 from ...weights.formats import RUN
-from ...weights.shapes import LayerShape, shape_of_stacks
+from ...weights.parts import shape_of_stacks
+from ...weights.shapes import LayerShape
 from ..experts import cache
 from ..experts.method import RdnaMoEMethod, activation_of, check_layer, share_of
 from ..families import declining

@@ -16,7 +16,8 @@ from ...core.checks import TYPE_NAMES
 from ...reference.blocks import random_blocks
 from ...weights.blocks import Blocks
 from ...weights.formats import BLOCK_FORMATS
-from ...weights.shapes import Part, ceil_div, round_up
+from ...weights.parts import Part
+from ...weights.shapes import ceil_div, round_up
 from ..checkpoint import FUSED, is_gguf
 
 _DUMMY_ROWS = 256  # That are drawn, and then repeated.
