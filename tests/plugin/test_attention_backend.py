@@ -89,7 +89,7 @@ def test_a_declined_layer_goes_to_triton_and_is_logged_once(changes, reason, sto
     for layer in layers:
         torch.nn.Module.__init__(layer)
         layer.impl, layer.attn_backend = impl(**changes), SimpleNamespace(get_name=lambda: "TRITON_ATTN")
-    for decision in families.describe(torch.nn.Sequential(*layers), None):
+    for decision in families.describe(torch.nn.Sequential(*layers), SimpleNamespace(quantization=None)):
         decisions.log_left(decision)
     assert summary.left(log.text, "attention") == [summary.Left("0", reason, "attention")]
     forward(layers[0].impl, reference.random_step([(1, 5)], 32, 4, 128))

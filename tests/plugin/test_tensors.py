@@ -452,7 +452,7 @@ def test_a_model_may_drop_a_module_by_name_but_no_tensor_of_one_that_runs(plugin
 
     from vllm_rdna_moe.plugin import audit
 
-    monkeypatch.setattr(audit, "_on_any_rank", lambda names, _: names)
+    monkeypatch.setattr(audit, "on_any_rank", lambda names, _: names)
     ledger, role = audit.Ledger(), audit.Role(SimpleNamespace())
     watched = ((name, ledger.watch(name, torch.ones(2))) for name in ("proj.weight", dropped))
     assert [each.sum() for _, each in WeightsMapper(orig_to_new_substr={dropped: None}).apply(watched)] == [2]
