@@ -202,7 +202,8 @@ def test_at_prefill_each_part_writes_its_own_columns(monkeypatch, place, ragged)
     monkeypatch.setattr(linear_op, "plan_linear", on_a_small_card)
     weights = of_four_types() if ragged else parts(("q4_k", 288), ("bf16", 32), ("q6_k", 64))
     _, launches = check_dense(place, weights, synthetic.activations(70, INPUTS))
-    assert launches in (None, ["encode_rows", "linear_grouped"] * 2)
+    q6_k_is_alone_on_dots = not ragged and place.target == "gfx1201"  # RDNA4's WMMA would span two of its scales.
+    assert launches in (None, ["encode_rows", "linear_grouped"] * (3 if q6_k_is_alone_on_dots else 2))
 
 
 @places
