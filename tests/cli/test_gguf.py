@@ -100,6 +100,18 @@ def test_ab_skips_stock_and_saves_no_path_of_our_cache(shell):
     assert len(saved) == 4 and not any(cache in path.read_text() for path in saved)
 
 
+def test_ab_does_not_resume_once_an_arms_file_is_replaced(shell):
+    for name in ("a.gguf", "b.gguf"):
+        shutil.copy(FILE, shell.folder / name)
+    command = ("ab", "a.gguf", "--arm", "SERVE_MODEL=b.gguf", *SMALL)
+    assert shell.run(*command, **CARD).returncode == 0
+    assert "Resuming ab-a: 2 of 2 cells are done" in shell.run(*command, **CARD).stderr
+
+    shutil.copy(gguf_files.path("granitemoe"), shell.folder / "b.gguf")
+    done = shell.run(*command, **CARD)
+    assert done.returncode == 1 and "differs in its model_files" in done.stderr and len(shell.started("server")) == 2
+
+
 @pytest.mark.slow
 @pytest.mark.server
 def test_serve_answers_from_a_file_and_quality_reads_it(tmp_path):

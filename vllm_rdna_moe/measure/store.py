@@ -18,6 +18,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from ..gguf_names import parts_of
 from ..serve import machine
 from ..serve.console import UserError
 
@@ -26,11 +27,27 @@ Document = dict[str, Any]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _LARGEST_BYTES = 64 << 20  # Far more than any file of ours. A larger one is not read to find out whose it is.
+_WEIGHTS = (".gguf", ".safetensors", ".bin")
 
 
 def software() -> dict[str, str]:
     installed = machine.versions()
     return {name: version for name in ("vllm-rdna-moe", "torch", "triton", "vllm") if (version := installed[name])}
+
+
+def model_files(model: str) -> str:
+    """Return a hash of the names, sizes and times of a local model's files, or "" for a model on the hub.
+
+    Quantising again often writes over the same file. A result that is saved beside it is no part of it.
+    """
+    if os.path.isdir(model):
+        files = [
+            path for path in Path(model).iterdir() if path.suffix.lower() in _WEIGHTS or path.name == "config.json"
+        ]
+    else:
+        files = [Path(part) for part in parts_of(model)]
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(files) if path.is_file()]
+    return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:16] if stamps else ""
 
 
 def now() -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ... import settings
-from ...gguf_names import is_gguf, parts_of
+from ...gguf_names import is_gguf
 from ...serve import fitting, flags, names, redaction
 from ...serve.console import UserError, note, progress
 from ...serve.processes import interrupt_on_termination
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 _MOST_BYTES_A_TOKEN = 64  # Only so much of a file is read.
 _PIECE = 2000  # Characters. vLLM refuses to tokenise a text that it can tell is longer than its context.
-_WEIGHTS = (".gguf", ".safetensors", ".bin")
 _RECORD = "record.json"
 _SIZES = {False: (8192, 512), True: (128, 128)}  # Tokens and context: on a card, and on the emulator.
 _AGREEMENT = 0.05  # Between a logprob from the kept logits and vLLM's own. Another row would be whole units off.
@@ -222,20 +221,9 @@ def _key(launch: Launch, text: Text) -> str:
         redaction.variables(variables, fingerprints=True),
         [text.sha256, text.tokens, text.window],
         store.software(),
-        _stamps(launch.model),
+        store.model_files(launch.model),
     ]
     return _hash(described)
-
-
-def _stamps(model: str) -> list[tuple[str, int, int]]:
-    """Quantising again often writes over the same file. A result that is saved beside it is no part of it."""
-    if os.path.isdir(model):
-        files = [
-            path for path in Path(model).iterdir() if path.suffix.lower() in _WEIGHTS or path.name == "config.json"
-        ]
-    else:
-        files = [Path(part) for part in parts_of(model)]
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(files) if path.is_file()]
 
 
 def _hash(value: Any) -> str:

@@ -10,6 +10,7 @@ from ....serve import flags, machine, recipe, speculation
 from ....serve.console import UserError, note
 from ....serve.machine import versions
 from ....settings import ENABLED, EXPERT_CACHE, FP32_ACCUM, INT8_ACTIVATIONS, KERNELS
+from ... import store
 from .results import Arm, Load, Setup, shown_name
 
 NAMED_ARMS = {
@@ -184,10 +185,12 @@ def setup(name: str, launch: recipe.Launch, chosen: list[Arm], planned: list[Loa
         ["--config", os.path.expanduser(path)] for each in chosen if (path := each.variables.get("SERVE_CONFIG"))
     ]
     in_files = [flags.from_config_file(flags.parse(each)) for each in (launch.arguments, *configs)]
+    models = {os.path.expanduser(each.variables.get(recipe.MODEL, launch.model)) for each in chosen if not each.url}
     return Setup(
         recipe=name,
         command=["vllm", "serve", launch.model, *launch.arguments],
         config_file=[word for each in in_files for word in flags.words(each)],
+        model_files=[files for model in sorted(models) if (files := store.model_files(model))],
         variables={**launch.variables, **ours},
         cards=[card.name for card in cards],
         emulated=emulated,

@@ -78,6 +78,8 @@ class Setup(Record):
     command: list[str]
     config_file: list[str] = Field(default=[], exclude_if=operator.not_)
     """The flags in the files that the command and the arms name as `--config`."""
+    model_files: list[str] = Field(default=[], exclude_if=operator.not_)
+    """What `store.model_files` makes of each local model that an arm serves."""
     variables: dict[str, str]
     cards: list[str]
     emulated: str | None
