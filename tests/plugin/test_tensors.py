@@ -323,6 +323,7 @@ def mutations(tensors, count, seed):
     ("family", "stored_as", "count"),
     [
         (Family.QWEN3, Format.GPTQ, 45),
+        (Family.GLM4, Format.AWQ, 3),  # vLLM's own loader of it has no place for the KV cache's scale.
         *(pytest.param(family, each, 90, marks=slow) for family in Family for each in (Format.ASYMMETRIC, Format.AWQ)),
     ],
 )

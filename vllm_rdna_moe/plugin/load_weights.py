@@ -105,6 +105,10 @@ def _let_the_index_decide(stock: Callable[..., list[str]], loader: Any, *argumen
     return filter_duplicate_safetensors_files(files, folder, SAFE_WEIGHTS_INDEX_NAME)
 
 
+def _pass_over_cache_scales(stock: Callable[..., bool], loader: Any, name: str) -> bool:
+    return stock(loader, name) or bool(_OF_THE_CACHE.search(name))
+
+
 def _give_all_heads_one_cache_scale(
     stock: Callable[..., None], config: Any, /, *arguments: Any, **keywords: Any
 ) -> None:
@@ -246,6 +250,14 @@ PATCHES = (
         until=_UNTIL_AUDITED,
         parameters="self, base_prefix, module, weights",
         wrapper=audit.excuse_what_is_switched_off,
+    ),
+    Patch(
+        target="vllm.model_executor.models.utils:AutoWeightsLoader._can_ignore_unexpected",
+        why="Scales of the KV cache that a model has no place for go unused. vLLM allows that only where the module "
+        "that loads them keeps the quantiser's config, which GLM's does not.",
+        until="It allows that in every model.",
+        parameters="self, qualname",
+        wrapper=_pass_over_cache_scales,
     ),
     Patch(
         target=f"{_LOADER}:RunaiModelStreamerLoader._prepare_weights",
