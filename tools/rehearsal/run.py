@@ -82,7 +82,7 @@ class Server:
 
     def _launch(self, flags: list[str]) -> tuple[dict[str, str], list[str]]:
         if not self.fitted and self.name not in models.OF_RECIPE:
-            return ARMS[self.arm], flags
+            return ARMS[self.arm], ["--language-model-only", *flags]  # As in the recipes.
         launch = (self.fitted or offline_recipe(self.name)).launch({}, flags, ARMS[self.arm])
         return dict(launch.variables), list(launch.arguments)
 
