@@ -133,8 +133,7 @@ def test_layers_excluded_by_a_glob_stay_in_16_bits(engines, tmp_path, stored_as,
     with_files = engines.dry_model(folder)
     (folder / "model.safetensors").unlink()
     for built in (with_files, engines.dry_model(folder)):
-        experts = [kind.format for kind in built.kinds if kind.name == "experts"]
-        assert (len(built.taken), experts[1:]) == (1, ["fp16"]), built
+        assert [layer.format.split()[0] for layer in built.taken] == ["int4", "fp16"], built
 
 
 def gpt_oss_in_int4(model, names, stored_as):
