@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests import forking
 from tests.plugin import summary
 from tests.plugin.engine import Refused
 from tests.plugin.models import EXPERTS, GROUP, HIDDEN, INTERMEDIATE, Model
@@ -196,10 +197,14 @@ def test_an_unknown_key_stops_vllm_before_it_builds_a_model(engines, tmp_path, c
         engines.dry_model(qwen(tmp_path, config | {"codebook": "nf4"}))
 
 
+def doctors_findings(folder):
+    return list(diagnose(str(folder), arguments=[], cards=[], environment=os.environ))
+
+
 @slow
 def test_doctor_names_an_unknown_key(tmp_path):
     folder = qwen(tmp_path, FP8_BLOCKS | {"codebook": "nf4"})
-    *_, found = diagnose(str(folder), arguments=[], cards=[], environment=os.environ)
+    (*_, found), _ = forking.COMMANDS.call(doctors_findings, folder)  # This process may have chosen no platform.
     assert found.status == "problem"
     assert "sets quantization_config.codebook, which" in found.text
     assert found.text.endswith("makes a copy to edit and serve.")
