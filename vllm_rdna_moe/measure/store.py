@@ -35,6 +35,10 @@ def software() -> dict[str, str]:
     return {name: version for name in ("vllm-rdna-moe", "torch", "triton", "vllm") if (version := installed[name])}
 
 
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def model_files(model: str) -> str:
     """Return a hash of the names, sizes and times of a local model's files, or "" for a model on the hub.
 
@@ -47,7 +51,7 @@ def model_files(model: str) -> str:
     else:
         files = [Path(part) for part in parts_of(model)]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(files) if path.is_file()]
-    return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:16] if stamps else ""
+    return digest(stamps) if stamps else ""
 
 
 def now() -> str:

@@ -223,16 +223,12 @@ def _key(launch: Launch, text: Text) -> str:
         store.software(),
         store.model_files(launch.model),
     ]
-    return _hash(described)
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return store.digest(described)
 
 
 def _on_tokens_of(baseline: Scored, folder: Path) -> Path:
     """Name the folder of an arm that read the baseline's tokens, and not those of its own tokenizer."""
-    return folder.with_name(f"{folder.name}-{_hash([baseline.windows, baseline.spelt])}")
+    return folder.with_name(f"{folder.name}-{store.digest([baseline.windows, baseline.spelt])}")
 
 
 def _kept(folder: Path, baseline: Scored | None) -> Scored | None:
@@ -296,7 +292,7 @@ def _tokens(server: Server, text: str, with_special: bool) -> list[int]:
 
 
 def _spelt(server: Server, windows: list[list[int]]) -> str:
-    return _hash([probing.post(server, "/detokenize", tokens=window)["prompt"] for window in windows])
+    return store.digest([probing.post(server, "/detokenize", tokens=window)["prompt"] for window in windows])
 
 
 def _read(server: Server, scored: Scored, index: int) -> None:
